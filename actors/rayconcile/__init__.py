@@ -8,9 +8,7 @@ from rayconcile.api.admission import Admission, Denied
 from rayconcile.api.context import BlockingContext, Context
 from rayconcile.api.gate import Gate
 from rayconcile.api.operator import Operator
-from rayconcile.api.resource import Resource
 from rayconcile.api.results import Requeue
-from rayconcile.api.rule import Rule
 from rayconcile.api.watch import KeyFrom, Watch
 from rayconcile.errors import (
     ApiError,
@@ -21,6 +19,8 @@ from rayconcile.errors import (
     RunCancelled,
     TerminalError,
 )
+from rayconcile.model.resource import Resource
+from rayconcile.model.rule import Rule
 
 __all__ = [
     "Admission",

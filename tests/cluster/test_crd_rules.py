@@ -10,8 +10,8 @@ import pytest
 from pydantic import Base64Str, BaseModel, ConfigDict, Field, create_model
 
 from rayconcile import ApiError, ConfigError, Resource, Rule
-from rayconcile.api.patterns import pattern_fault
 from rayconcile.deploy.crd import crd_for
+from rayconcile.model.patterns import pattern_fault
 from rayconcile.webhook.names import CRDS
 
 GROUP = "rules.example.com"

@@ -9,9 +9,9 @@ from uuid import uuid4
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
-from rayconcile.api.resource import InvalidObjectError, Resource
 from rayconcile.deploy.crd import crd_for
 from rayconcile.errors import ApiError
+from rayconcile.model.resource import InvalidObjectError, Resource
 
 CONDITION = {
     "type": "Ready",

@@ -4,10 +4,10 @@ from typing import Annotated
 import pytest
 from pydantic import Base64Bytes, Base64Str, BaseModel, ConfigDict, Field, create_model
 
-from rayconcile.api.resource import Resource
 from rayconcile.deploy.catalog import plural_of
 from rayconcile.deploy.crd import crd_for
 from rayconcile.errors import ConfigError
+from rayconcile.model.resource import Resource
 
 
 class Tree(BaseModel):

@@ -22,11 +22,11 @@ from ruamel.yaml import YAML
 from rayconcile.api.admission import UserInfo
 from rayconcile.api.context import BlockingCache, Cache, RecordedEvent
 from rayconcile.api.controller import Controller, finalizer_name
-from rayconcile.api.metadata import ObjectMeta, OwnerReference
 from rayconcile.api.settings import Settings
 from rayconcile.cli.main import COMMANDS, main
 from rayconcile.kube.ownership import OWNER_LABEL
 from rayconcile.leader.fence import TOKEN_EXTRA
+from rayconcile.model.metadata import ObjectMeta, OwnerReference
 from rayconcile.observe.metrics import exposition
 from rayconcile.observe.server import routes
 from rayconcile.observe.snapshot import Histogram, ReplicaSnapshot

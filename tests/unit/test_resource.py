@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict, Field, SecretStr
 
-from rayconcile.api.resource import InvalidObjectError, Resource, kind_of, status_key
 from rayconcile.errors import ConfigError, TerminalError
 from rayconcile.kube.kinds import Kind
+from rayconcile.model.resource import InvalidObjectError, Resource, kind_of, status_key
 
 
 class Port(BaseModel):
@@ -310,7 +310,7 @@ def test_a_wrong_class_keyword_is_named(keywords, cause):
 
 MODELS = """
 from pydantic import BaseModel, field_validator
-from rayconcile.api.resource import Resource
+from rayconcile.model.resource import Resource
 
 class Port(BaseModel):
     container_port: int
@@ -326,7 +326,7 @@ FUTURE = "from __future__ import annotations\n"
 SEND = """
 import sys, eager, postponed, forward
 from ray import cloudpickle
-from rayconcile.api.resource import kind_of
+from rayconcile.model.resource import kind_of
 for module in (eager, postponed, forward):
     cloudpickle.register_pickle_by_value(module)
     kind_of(module.Site)
@@ -335,7 +335,7 @@ sys.stdout.buffer.write(cloudpickle.dumps([(m.Site, m.Spec) for m in (eager, pos
 """
 RECEIVE = """
 import pickle, sys
-import rayconcile.api.resource, rayconcile.kube.credentials
+import rayconcile.model.resource, rayconcile.kube.credentials
 assert "kubernetes" not in sys.modules
 for Site, Spec in pickle.load(sys.stdin.buffer):
     site = Site.from_wire({"spec": {"allPorts": [{"containerPort": 4, "x": 1}]}})

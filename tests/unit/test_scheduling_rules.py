@@ -3,8 +3,8 @@
 import pytest
 
 from rayconcile import ConfigError
-from rayconcile.api.quantities import seconds, shape_of
 from rayconcile.execute.nodes import Node, Nodes
+from rayconcile.model.quantities import seconds, shape_of
 
 
 def cluster(clock=lambda: 0):

@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 from pydantic import BaseModel
 
-from rayconcile.api.wire import to_wire
+from rayconcile.model.wire import to_wire
 
 
 class Port(BaseModel):

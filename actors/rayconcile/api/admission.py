@@ -5,8 +5,8 @@ from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
-from rayconcile.api.resource import KindLike
 from rayconcile.errors import RayconcileError
+from rayconcile.model.resource import KindLike
 
 T = TypeVar("T")
 Operation: TypeAlias = Literal["CREATE", "UPDATE", "DELETE"]

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeAlias, TypeVar
 
 from rayconcile.api.references import index_value
-from rayconcile.api.resource import KindLike, Resource, status_key
 from rayconcile.api.tracking import Tracker, in_order
-from rayconcile.api.wire import to_wire
 from rayconcile.errors import ConfigError, RayconcileError
 from rayconcile.kube.kinds import Object
+from rayconcile.model.resource import KindLike, Resource, status_key
+from rayconcile.model.wire import to_wire
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -20,9 +20,7 @@ from rayconcile.api.plan import (
     Resources,
     Selector,
 )
-from rayconcile.api.quantities import Duration, seconds, shape_of
 from rayconcile.api.references import IndexSpec
-from rayconcile.api.resource import KindLike, Resource, kind_of
 from rayconcile.api.settings import parse_settings
 from rayconcile.api.watch import Watch
 from rayconcile.api.webhooks import (
@@ -35,6 +33,8 @@ from rayconcile.api.webhooks import (
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Kind
 from rayconcile.kube.selectors import LabelSelector, check_field_selector
+from rayconcile.model.quantities import Duration, seconds, shape_of
+from rayconcile.model.resource import KindLike, Resource, kind_of
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -7,12 +7,12 @@ from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 from rayconcile.api.components import Registration
 from rayconcile.api.gate import Gate
 from rayconcile.api.references import IndexSpec
-from rayconcile.api.resource import Resource
 from rayconcile.api.settings import Settings
 from rayconcile.api.watch import Watch
 from rayconcile.api.webhooks import AdmissionSpec, ConverterSpec
 from rayconcile.kube.kinds import Kind, Object
 from rayconcile.kube.selectors import LabelSelector
+from rayconcile.model.resource import Resource
 
 Handler: TypeAlias = Callable[..., Any]
 Executor: TypeAlias = Literal["task", "pool", "inline"]

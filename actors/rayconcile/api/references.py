@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rayconcile.api.resource import Resource
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Kind, Object
+from rayconcile.model.resource import Resource
 
 _STEP = r"[-\w]+(?:\[\*?\])?"
 _PATH = re.compile(rf"\.?({_STEP}(?:\.{_STEP})*)", re.ASCII)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rayconcile.api.quantities import Duration, seconds
+from rayconcile.model.quantities import Duration, seconds
 
 
 @dataclass(frozen=True, init=False)

@@ -15,9 +15,9 @@ from pydantic import (
     model_validator,
 )
 
-from rayconcile.api.quantities import seconds
 from rayconcile.errors import ConfigError
 from rayconcile.kube.selectors import LabelSelector
+from rayconcile.model.quantities import seconds
 
 
 def _snake(value: object) -> object:

@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from rayconcile.api.plan import Plan
-from rayconcile.api.resource import Resource
-from rayconcile.api.schema import structural_schema, without_descriptions
 from rayconcile.api.webhooks import ConverterSpec
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Kind
+from rayconcile.model.resource import Resource
+from rayconcile.model.schema import structural_schema, without_descriptions
 
 
 @dataclass(frozen=True)

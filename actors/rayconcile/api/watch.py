@@ -9,10 +9,10 @@ from pydantic.json_schema import SkipJsonSchema, WithJsonSchema
 
 from rayconcile.api.declared import Declared, Several, for_code, short_errors, shown
 from rayconcile.api.references import check_path
-from rayconcile.api.resource import KindLike, Resource, kind_of
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Kind
 from rayconcile.kube.selectors import LabelSelector, check_label_key
+from rayconcile.model.resource import KindLike, Resource, kind_of
 
 Event: TypeAlias = Literal["create", "update", "delete"]
 

@@ -7,11 +7,11 @@ from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 from rayconcile.api.admission import Operation
 from rayconcile.api.declared import suggestion
-from rayconcile.api.quantities import Duration, seconds
-from rayconcile.api.resource import Resource
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Kind
 from rayconcile.kube.selectors import LabelSelector
+from rayconcile.model.quantities import Duration, seconds
+from rayconcile.model.resource import Resource
 
 Role: TypeAlias = Literal["validator", "mutator"]
 SERVER_PATIENCE = 30

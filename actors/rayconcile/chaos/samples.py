@@ -8,11 +8,11 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from rayconcile.api.plan import Plan
-from rayconcile.api.resource import Resource, kind_of
 from rayconcile.deploy.crd import crd_for
 from rayconcile.errors import ApiError, ConfigError
 from rayconcile.kube.bodies import APPLY_PATCH
 from rayconcile.kube.kinds import Kind, Object
+from rayconcile.model.resource import Resource, kind_of
 from rayconcile.testing.kube import Kube
 
 PREREQUISITES = ("CustomResourceDefinition", "Namespace")

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 
 import psutil
 
-from rayconcile.api.quantities import shape_of
 from rayconcile.backends.reaper import Reaper
 from rayconcile.chaos.audit import POLICY, AuditReader
 from rayconcile.chaos.churn import Churn
@@ -29,6 +28,7 @@ from rayconcile.errors import RayconcileError
 from rayconcile.kube.kinds import Object
 from rayconcile.leader.fence import fence_manifests
 from rayconcile.leader.shard_table import Layout
+from rayconcile.model.quantities import shape_of
 from rayconcile.testing.control_plane import ControlPlane
 from rayconcile.testing.proxy import FaultProxy
 from rayconcile.testing.ray_cluster import RayCluster

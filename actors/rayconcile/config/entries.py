@@ -12,7 +12,6 @@ from rayconcile.api.declared import suggestion
 from rayconcile.api.gate import SENTINELS, Condition, Gate
 from rayconcile.api.operator import check_controller
 from rayconcile.api.plan import ControllerSpec, Plan
-from rayconcile.api.resource import Resource, kind_of
 from rayconcile.api.watch import MERGE, Watch, describe_scope
 from rayconcile.config.crd_file import kinds_in
 from rayconcile.config.document import Document
@@ -21,6 +20,7 @@ from rayconcile.config.source import Location
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Kind
 from rayconcile.kube.selectors import LabelSelector
+from rayconcile.model.resource import Resource, kind_of
 
 Resolve = Callable[[str], Any]
 """Imports `module:name`."""

@@ -7,11 +7,11 @@ from pydantic import AfterValidator, Field, StrictBool, StrictInt
 from rayconcile.api.declared import Declared, Several, shown
 from rayconcile.api.gate import Gate, Sentinel
 from rayconcile.api.plan import Executor
-from rayconcile.api.quantities import shape_of
 from rayconcile.api.settings import Seconds
 from rayconcile.api.watch import KindName, SelectorText, Watch
 from rayconcile.kube.kinds import Kind
 from rayconcile.kube.selectors import check_field_selector
+from rayconcile.model.quantities import shape_of
 
 
 def _reference(text: str) -> str:

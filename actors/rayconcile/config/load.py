@@ -14,7 +14,6 @@ from rayconcile.api.declared import suggestion
 from rayconcile.api.gate import Gate
 from rayconcile.api.operator import Operator, plan_of
 from rayconcile.api.plan import ControllerSpec, Plan
-from rayconcile.api.resource import Resource
 from rayconcile.api.settings import Settings
 from rayconcile.api.watch import check_watches
 from rayconcile.config import layers
@@ -24,6 +23,7 @@ from rayconcile.config.importing import Importer
 from rayconcile.config.source import display
 from rayconcile.config.target import is_config_file, split_target
 from rayconcile.errors import ConfigError
+from rayconcile.model.resource import Resource
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 from rayconcile.api.components import Key, LeaderAwareConsumer, Reconciler, Wiring
 from rayconcile.api.plan import ControllerSpec, Plan, Selector
-from rayconcile.api.quantities import Shape, shape_of
 from rayconcile.api.results import Requeue
 from rayconcile.controller.locks import Locks
 from rayconcile.controller.shards import OwnedShards
@@ -17,6 +16,7 @@ from rayconcile.execute.exclusive import HELD_UP_AFTER
 from rayconcile.execute.state import Executor, Job, Owner
 from rayconcile.kube.kinds import Object
 from rayconcile.leader.grant import Term
+from rayconcile.model.quantities import Shape, shape_of
 from rayconcile.observe.logs import authors_traceback
 from rayconcile.observe.snapshot import Counters
 from rayconcile.queue.backoff import backoff

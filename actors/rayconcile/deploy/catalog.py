@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from rayconcile.api.plan import Plan
-from rayconcile.api.resource import Resource
 from rayconcile.api.versions import Versions
 from rayconcile.kube.kinds import Endpoint, Kind
+from rayconcile.model.resource import Resource
 
 # A leading slash marks a cluster-scoped kind, and a trailing plus one with a status subresource.
 _KINDS_BY_GROUP = {

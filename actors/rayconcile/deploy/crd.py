@@ -5,22 +5,22 @@ import re
 from collections.abc import Iterator, Sequence
 
 from rayconcile.api.plan import Plan
-from rayconcile.api.resource import Resource, kind_of, status_models
-from rayconcile.api.rule import RULES
-from rayconcile.api.schema import (
+from rayconcile.api.versions import Versions
+from rayconcile.deploy.catalog import is_built_in, model_of, plural_of
+from rayconcile.deploy.defaults import check_defaults
+from rayconcile.deploy.webhooks import conversion_of
+from rayconcile.errors import ConfigError
+from rayconcile.kube.kinds import Object
+from rayconcile.model.resource import Resource, kind_of, status_models
+from rayconcile.model.rule import RULES
+from rayconcile.model.schema import (
     PRESERVE,
     Unenforced,
     structural_schema,
     subschemas,
     without_descriptions,
 )
-from rayconcile.api.versions import Versions
-from rayconcile.api.wire import camel_case
-from rayconcile.deploy.catalog import is_built_in, model_of, plural_of
-from rayconcile.deploy.defaults import check_defaults
-from rayconcile.deploy.webhooks import conversion_of
-from rayconcile.errors import ConfigError
-from rayconcile.kube.kinds import Object
+from rayconcile.model.wire import camel_case
 
 _OWN_FIELDS = {"apiVersion", "kind", "metadata", "status"}
 _PATH_STEP = re.compile(r"\[[^\]]*\]|(?:\\.|[^.\[])+")

@@ -8,9 +8,9 @@ from typing import Any
 import jsonschema  # type: ignore[import-untyped]
 from pydantic_core import SchemaValidator, core_schema
 
-from rayconcile.api.schema import PRESERVE, subschemas
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Object
+from rayconcile.model.schema import PRESERVE, subschemas
 
 _DRAFT = jsonschema.Draft4Validator
 _BASE64 = re.compile(r"[A-Za-z0-9+/]+={0,2}")

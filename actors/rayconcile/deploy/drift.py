@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from pydantic.alias_generators import to_snake
 
-from rayconcile.api.resource import Resource
-from rayconcile.api.schema import PRESERVE, json_schema
 from rayconcile.kube.kinds import Object
+from rayconcile.model.resource import Resource
+from rayconcile.model.schema import PRESERVE, json_schema
 
 _KEPT_ANYWAY = ("apiVersion", "kind", "metadata")
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rayconcile.api.plan import Plan
-from rayconcile.api.quantities import shape_of
 from rayconcile.deploy.launch import Launch
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Object
+from rayconcile.model.quantities import shape_of
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Iterator, Mapping
 
 from rayconcile.api.plan import Plan
-from rayconcile.api.resource import Resource
-from rayconcile.api.rule import RULES
 from rayconcile.deploy.catalog import is_built_in, model_of
 from rayconcile.deploy.crd import crds_of
 from rayconcile.deploy.drift import drift_of
@@ -13,6 +11,8 @@ from rayconcile.errors import ApiError, ConfigError
 from rayconcile.kube import codec
 from rayconcile.kube.client import APPLY_PATCH, Client
 from rayconcile.kube.kinds import Endpoint, Kind, Object
+from rayconcile.model.resource import Resource
+from rayconcile.model.rule import RULES
 from rayconcile.webhook.names import CRDS
 
 

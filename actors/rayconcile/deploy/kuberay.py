@@ -7,7 +7,6 @@ together, a stop signal reaches the driver while Ray still stands, and nothing n
 import importlib.metadata
 import math
 
-from rayconcile.api.quantities import describe, shape_of
 from rayconcile.deploy.installation import Installation, Size, amount
 from rayconcile.deploy.launch import stop_seconds
 from rayconcile.deploy.pods import (
@@ -20,6 +19,7 @@ from rayconcile.deploy.pods import (
 )
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Object
+from rayconcile.model.quantities import describe, shape_of
 from rayconcile.webhook.names import dns_name
 
 _REPLICA_LABEL = "rayconcile.io/replica"

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from rayconcile.api.plan import ControllerSpec
-from rayconcile.api.quantities import Shape
 from rayconcile.clock import Clock
 from rayconcile.execute.nodes import Nodes
 from rayconcile.execute.state import Job, WorkerState
+from rayconcile.model.quantities import Shape
 
 LINGER = 10.0
 """An idle worker stays this long, so that the next burst starts no process."""

@@ -8,8 +8,8 @@ import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from rayconcile.api.quantities import Shape
 from rayconcile.clock import Clock, now
+from rayconcile.model.quantities import Shape
 
 _QUARANTINE = 30.0
 """How long to avoid a node where a worker could not start."""

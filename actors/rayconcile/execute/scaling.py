@@ -9,11 +9,11 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 
 from rayconcile.api.plan import ControllerSpec
-from rayconcile.api.quantities import Shape
 from rayconcile.clock import Clock
 from rayconcile.execute.exclusive import LINGER, SPARE, ExclusiveLane
 from rayconcile.execute.nodes import Nodes
 from rayconcile.execute.state import Job, WorkerState
+from rayconcile.model.quantities import Shape
 
 BATCH_CPU = 0.25
 """Seconds of CPU in a batch. Light runs share a Ray call, and heavy ones spread over workers."""

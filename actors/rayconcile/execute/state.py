@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from rayconcile.api.plan import ControllerSpec
-from rayconcile.api.quantities import Shape
 from rayconcile.clock import Clock
 from rayconcile.execute.messages import ExitNotice
 from rayconcile.execute.signal import Signal
 from rayconcile.leader.grant import Authority, Term, Timing
+from rayconcile.model.quantities import Shape
 from rayconcile.reconcile.run import Outcome, Run
 
 if TYPE_CHECKING:

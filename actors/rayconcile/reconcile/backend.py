@@ -8,12 +8,12 @@ from typing import Any, Protocol
 
 from rayconcile.api.context import Backend
 from rayconcile.api.references import index_named
-from rayconcile.api.resource import InvalidObjectError, KindLike, kind_of
 from rayconcile.errors import ApiError, ConfigError, RayconcileError
 from rayconcile.kube import codec
 from rayconcile.kube.client import JSON_PATCH, MERGE_PATCH
 from rayconcile.kube.kinds import Endpoint, Kind, Object, segment
 from rayconcile.kube.subresources import not_served, request_for
+from rayconcile.model.resource import InvalidObjectError, KindLike, kind_of
 from rayconcile.observe.logs import Subject
 from rayconcile.reconcile.children import ChildPolicy, Children, despite_conflicts
 from rayconcile.reconcile.copies import Copies

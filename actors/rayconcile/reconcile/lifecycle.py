@@ -10,7 +10,6 @@ from typing import Any
 
 from rayconcile.api.context import MOST_EVENTS, Buffer, Context, RecordedEvent
 from rayconcile.api.plan import ControllerSpec, Handler, Plan
-from rayconcile.api.resource import InvalidObjectError
 from rayconcile.api.results import Requeue
 from rayconcile.api.tracking import RayWork, Tracker
 from rayconcile.errors import ApiError, RayconcileError, RunCancelled, TerminalError
@@ -18,6 +17,7 @@ from rayconcile.kube import codec
 from rayconcile.kube.client import Client
 from rayconcile.kube.kinds import Endpoint, Object
 from rayconcile.kube.selectors import LabelSelector
+from rayconcile.model.resource import InvalidObjectError
 from rayconcile.observe.logs import RunLog, Subject, authors_traceback, shown, subject
 from rayconcile.reconcile.backend import Home, LiveBackend
 from rayconcile.reconcile.children import ChildPolicy

@@ -5,12 +5,12 @@ import uuid
 from collections import defaultdict
 from typing import NamedTuple
 
-from rayconcile.api.resource import KindLike, kind_of
 from rayconcile.deploy.catalog import built_in
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Kind, Object, segment
 from rayconcile.kube.ownership import OWNER_LABEL
 from rayconcile.kube.secrets import as_stored
+from rayconcile.model.resource import KindLike, kind_of
 from rayconcile.testing.edits import changes, overlaid, without
 
 _IDENTITY = dict.fromkeys(("name", "namespace", "uid", "resourceVersion", "generation"))

@@ -10,14 +10,14 @@ from typing import Any, get_type_hints
 from rayconcile.api.context import Buffer, Context, EventType, RecordedEvent
 from rayconcile.api.controller import Controller, Method, spec_of
 from rayconcile.api.plan import ControllerSpec, Handler
-from rayconcile.api.resource import KindLike, Resource, kind_of
 from rayconcile.api.results import Requeue
 from rayconcile.api.state import NO_STATE
 from rayconcile.api.tracking import Tracker
-from rayconcile.api.wire import to_wire
 from rayconcile.errors import ConfigError, RayconcileError
 from rayconcile.kube.kinds import Kind, Object
 from rayconcile.kube.ownership import adopt
+from rayconcile.model.resource import KindLike, Resource, kind_of
+from rayconcile.model.wire import to_wire
 from rayconcile.observe.logs import RunLog
 from rayconcile.reconcile.handlers import Handlers
 from rayconcile.testing.memory_store import Address, MemoryStore

@@ -10,13 +10,13 @@ from typing import Any
 
 from rayconcile.api.context import Backend
 from rayconcile.api.references import IndexSpec, index_named
-from rayconcile.api.resource import KindLike, kind_of
 from rayconcile.errors import ApiError, ConfigError
 from rayconcile.kube.bodies import encode
 from rayconcile.kube.kinds import Kind, Object
 from rayconcile.kube.ownership import adopt, controller_of, not_owned, without_controller
 from rayconcile.kube.selectors import LabelSelector, check_field_selector
 from rayconcile.kube.subresources import not_served, request_for
+from rayconcile.model.resource import KindLike, kind_of
 from rayconcile.reconcile.patches import status_patch
 from rayconcile.reconcile.primary import timestamp
 from rayconcile.testing.edits import json_patch, merge_patch

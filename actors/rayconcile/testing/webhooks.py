@@ -9,16 +9,16 @@ from typing import Any, cast
 from rayconcile.api.admission import Operation
 from rayconcile.api.operator import Operator, plan_of
 from rayconcile.api.plan import Plan
-from rayconcile.api.resource import KindLike, Resource, kind_of
-from rayconcile.api.schema import PRESERVE, subschemas
 from rayconcile.api.state import NO_STATE
 from rayconcile.api.versions import Versions
 from rayconcile.api.webhooks import AdmissionSpec
-from rayconcile.api.wire import to_wire
 from rayconcile.deploy.crd import root_schema
 from rayconcile.errors import ConfigError, RayconcileError
 from rayconcile.kube.kinds import Object
 from rayconcile.kube.selectors import LabelSelector
+from rayconcile.model.resource import KindLike, Resource, kind_of
+from rayconcile.model.schema import PRESERVE, subschemas
+from rayconcile.model.wire import to_wire
 from rayconcile.webhook.admission import Admitter
 from rayconcile.webhook.calls import Failure
 from rayconcile.webhook.conversion import Conversions

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from rayconcile.api.controller import Controller
 from rayconcile.api.operator import Operator
 from rayconcile.api.plan import Plan
-from rayconcile.api.resource import Resource, kind_of
+from rayconcile.model.resource import Resource, kind_of
 from rayconcile.validate.signatures import hooks_of, name_of, place_of
 
 Pickler: TypeAlias = Callable[[object], object]

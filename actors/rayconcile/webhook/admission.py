@@ -9,10 +9,10 @@ from typing import Any
 
 from rayconcile.api.admission import Admission, Denied, Reader, UserInfo
 from rayconcile.api.plan import Plan
-from rayconcile.api.resource import InvalidObjectError, Resource
 from rayconcile.api.webhooks import SERVER_PATIENCE, AdmissionSpec
 from rayconcile.kube import codec
 from rayconcile.kube.kinds import Object
+from rayconcile.model.resource import InvalidObjectError, Resource
 from rayconcile.observe.logs import RunLog, Subject, subject
 from rayconcile.webhook.calls import Caller, Failure, bridge_to, failure_of
 from rayconcile.webhook.patch import carry_over, json_patch, same

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from rayconcile.api.plan import Plan
-from rayconcile.api.resource import Resource, status_models
 from rayconcile.api.versions import versioned_kinds
 from rayconcile.api.webhooks import ConverterSpec
-from rayconcile.api.wire import to_wire
 from rayconcile.kube import codec
 from rayconcile.kube.kinds import Object
+from rayconcile.model.resource import Resource, status_models
+from rayconcile.model.wire import to_wire
 from rayconcile.webhook.calls import Failure, failure_of
 from rayconcile.webhook.fragments import without_refills
 from rayconcile.webhook.reviews import kind_in

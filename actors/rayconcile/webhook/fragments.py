@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from rayconcile.api.resource import Resource
-from rayconcile.api.schema import structural_schema, subschemas
 from rayconcile.api.webhooks import ConverterSpec
 from rayconcile.errors import ConfigError
 from rayconcile.kube import codec
 from rayconcile.kube.kinds import Object
+from rayconcile.model.resource import Resource
+from rayconcile.model.schema import structural_schema, subschemas
 
 
 def without_refills(converter: ConverterSpec, given: Object, result: Object) -> Object:

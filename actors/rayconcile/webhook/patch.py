@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rayconcile.api.wire import to_wire
 from rayconcile.kube import codec
 from rayconcile.kube.kinds import Object
+from rayconcile.model.wire import to_wire
 
 
 def carry_over(sent: Any, before: Any, after: Any) -> Any:

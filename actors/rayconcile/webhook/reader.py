@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from rayconcile.api.resource import KindLike, kind_of
 from rayconcile.errors import ConfigError
 from rayconcile.kube.client import Client
 from rayconcile.kube.kinds import Object
+from rayconcile.model.resource import KindLike, kind_of
 from rayconcile.observe.logs import subject
 from rayconcile.watch.feed import Query
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
 
 from rayconcile.api.admission import Operation
-from rayconcile.api.wire import camel_case
 from rayconcile.kube.kinds import Kind, Object
+from rayconcile.model.wire import camel_case
 
 
 def _check_head(obj: Object) -> Object:

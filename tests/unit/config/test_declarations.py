@@ -3,9 +3,9 @@ import pytest
 from ray import cloudpickle
 
 from rayconcile.api.gate import SENTINELS, Gate, marks
-from rayconcile.api.resource import Resource
 from rayconcile.api.watch import KeyFrom, Watch
 from rayconcile.errors import ConfigError
+from rayconcile.model.resource import Resource
 
 NOTHING = frozenset()
 OBJECT = {

@@ -229,7 +229,7 @@ def test_a_file_alone_declares_an_operator(project):
         "ops/operator.py",
         """
         from __future__ import annotations
-        from rayconcile.api.resource import Resource
+        from rayconcile.model.resource import Resource
 
         class Site(Resource, group="demo.example.com", version="v1"): ...
         def plain(obj, ctx): return "plain"

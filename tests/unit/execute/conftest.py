@@ -6,12 +6,12 @@ import itertools
 import pytest
 
 from rayconcile.api.plan import ControllerSpec
-from rayconcile.api.quantities import shape_of
 from rayconcile.api.settings import Settings
 from rayconcile.execute.nodes import Node, Nodes
 from rayconcile.execute.state import Job
 from rayconcile.kube.kinds import Kind
 from rayconcile.leader.grant import Authority, Grant, Term, Timing
+from rayconcile.model.quantities import shape_of
 from rayconcile.reconcile.run import Run
 
 from ...simulation.loop import Process, Timeline

@@ -12,11 +12,11 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from rayconcile.api.plan import Plan
-from rayconcile.api.resource import kind_of
 from rayconcile.backends.ray.source import SourceCode
 from rayconcile.backends.roles import Launch
 from rayconcile.errors import RayconcileError
 from rayconcile.kube.credentials import Source
+from rayconcile.model.resource import kind_of
 from rayconcile.observe.logs import LogStyle
 from rayconcile.observe.reader import is_metric
 

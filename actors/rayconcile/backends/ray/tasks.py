@@ -12,7 +12,6 @@ from typing import Any, cast
 import ray
 from ray.exceptions import NodeDiedError
 
-from rayconcile.api.quantities import Shape
 from rayconcile.backends.ray.calls import NODE_LABEL, RayActor, local_node, summary
 from rayconcile.backends.ray.program import Program
 from rayconcile.backends.ray.readings import keep_reporting
@@ -26,6 +25,7 @@ from rayconcile.execute.state import WorkerState
 from rayconcile.execute.worker import WorkerLoop
 from rayconcile.kube.client import Client
 from rayconcile.kube.credentials import Credentials
+from rayconcile.model.quantities import Shape
 
 
 class _Link(RayActor):

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from rayconcile.api.wire import camel_case
+from rayconcile.model.wire import camel_case
 
 _EITHER_SPELLING = ConfigDict(alias_generator=camel_case, validate_by_name=True, extra="allow")
 

@@ -2,8 +2,8 @@
 
 import re
 
-from rayconcile.api.rule import RULES
 from rayconcile.kube.kinds import Object
+from rayconcile.model.rule import RULES
 
 _RESERVED = re.compile(
     "true|false|null|in|as|break|const|continue|else|for|function|if|import|let|loop|package"

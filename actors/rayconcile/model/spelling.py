@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, RootModel
 from pydantic.fields import FieldInfo
 
-from rayconcile.api.wire import SPELLINGS, camel_case, wire_name
+from rayconcile.model.wire import SPELLINGS, camel_case, wire_name
 
 
 def other_keys(name: str, field: FieldInfo) -> list[str]:

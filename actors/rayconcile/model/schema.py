@@ -8,16 +8,16 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, NoDefault
 from pydantic_core import core_schema
 
-from rayconcile.api import durations
-from rayconcile.api.immutable import freeze, has_cel_type
-from rayconcile.api.metadata import ObjectMeta
-from rayconcile.api.patterns import pattern_fault
-from rayconcile.api.reading import wire_schema
-from rayconcile.api.resource import Resource
-from rayconcile.api.rule import RULES
-from rayconcile.api.wire import to_wire, wire_name
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Object
+from rayconcile.model import durations
+from rayconcile.model.immutable import freeze, has_cel_type
+from rayconcile.model.metadata import ObjectMeta
+from rayconcile.model.patterns import pattern_fault
+from rayconcile.model.reading import wire_schema
+from rayconcile.model.resource import Resource
+from rayconcile.model.rule import RULES
+from rayconcile.model.wire import to_wire, wire_name
 
 PRESERVE = "x-kubernetes-preserve-unknown-fields"
 

@@ -13,10 +13,10 @@ from typing import Any, TypeAlias
 from pydantic import BaseModel, PydanticUndefinedAnnotation
 from pydantic_core import SchemaValidator, core_schema
 
-from rayconcile.api.durations import read_duration
-from rayconcile.api.spelling import other_keys
-from rayconcile.api.wire import camel_case, wire_name
 from rayconcile.errors import ConfigError
+from rayconcile.model.durations import read_duration
+from rayconcile.model.spelling import other_keys
+from rayconcile.model.wire import camel_case, wire_name
 
 _Node: TypeAlias = dict[str, Any]
 

@@ -18,7 +18,7 @@ from pydantic import AliasChoices, AnyUrl, BaseModel, RootModel, SecretStr
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from rayconcile.api.durations import write_duration
+from rayconcile.model.durations import write_duration
 
 SPELLINGS = "_rayconcile_spellings"
 """In an instance's `__dict__`: the key that a field was read under, where that is unusual."""

@@ -20,14 +20,14 @@ from typing import (
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from rayconcile.api.metadata import ObjectMeta
-from rayconcile.api.problems import problems
-from rayconcile.api.reading import complete, lenient_validator, unusual_keys, validator
-from rayconcile.api.spelling import other_keys, remember_spellings
-from rayconcile.api.wire import camel_case, to_wire, wire_name
 from rayconcile.errors import ConfigError, TerminalError
 from rayconcile.kube import codec
 from rayconcile.kube.kinds import Kind, Object
+from rayconcile.model.metadata import ObjectMeta
+from rayconcile.model.problems import problems
+from rayconcile.model.reading import complete, lenient_validator, unusual_keys, validator
+from rayconcile.model.spelling import other_keys, remember_spellings
+from rayconcile.model.wire import camel_case, to_wire, wire_name
 
 _DNS_LABEL = re.compile(r"[a-z](?:[-a-z0-9]{0,61}[a-z0-9])?")
 _KEYWORDS = "group, version, kind, plural, scope, short_names, columns, storage, deprecated, scale"

@@ -1,0 +1,1 @@
+"""Typed objects: their wire format, their CRD schemas, and durations and quantities."""
