@@ -6,7 +6,11 @@ this instead, and their handlers can record into the test's own lists.
 
 import asyncio
 import contextlib
+import functools
+import shutil
+import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -127,3 +131,22 @@ def in_process(control_plane, namespace):
 
     with contextlib.ExitStack() as cleanup:
         yield start
+
+
+@pytest.fixture(scope="session")
+def release_source(tmp_path_factory):
+    """`release_source(commit)` is the folder to put on PYTHONPATH to run that release's code."""
+
+    @functools.cache
+    def unpack(commit):
+        if shutil.which("git") is None:
+            pytest.skip(f"git is not installed, so release {commit} cannot be unpacked")
+        git = ["git", "-C", Path(__file__).parents[2]]
+        if subprocess.run([*git, "cat-file", "-e", commit], capture_output=True).returncode:
+            pytest.skip(f"release {commit} is not in this checkout's git history")
+        folder = tmp_path_factory.mktemp(f"release-{commit}")
+        subprocess.run([*git, "archive", "-o", folder / "source.tar", commit, "actors"], check=True)
+        subprocess.run(["tar", "-xf", "source.tar"], cwd=folder, check=True)
+        return folder / "actors"
+
+    return unpack
