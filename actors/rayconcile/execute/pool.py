@@ -12,8 +12,8 @@ from typing import Protocol
 from rayconcile.execute.exclusive import UNSCHEDULABLE_RETRY, ExclusiveLane
 from rayconcile.execute.messages import Batch, Orders, Poll, Report
 from rayconcile.execute.nodes import Nodes
-from rayconcile.execute.scaling import Lane, ScalingPolicy, SharedLane
-from rayconcile.execute.state import Job, Owner, WorkerState
+from rayconcile.execute.scaling import ScalingPolicy, SharedLane
+from rayconcile.execute.state import Job, Lane, Owner, WorkerState
 from rayconcile.model.quantities import Shape, describe
 from rayconcile.queue.backoff import backoff
 from rayconcile.reconcile.run import Outcome

@@ -1,7 +1,6 @@
 """Which workers take a run, how many runs each holds, and when a worker comes or goes.
 
-A lane is a group of workers, with the runs that wait for them. These are rules alone: the pool
-acts on them.
+These are rules alone: the pool acts on them.
 """
 
 import math
@@ -12,7 +11,7 @@ from rayconcile.api.plan import ControllerSpec
 from rayconcile.clock import Clock
 from rayconcile.execute.exclusive import LINGER, SPARE, ExclusiveLane
 from rayconcile.execute.nodes import Nodes
-from rayconcile.execute.state import Job, WorkerState
+from rayconcile.execute.state import Job, Lane, WorkerState
 from rayconcile.model.quantities import Shape
 
 BATCH_CPU = 0.25
@@ -65,7 +64,6 @@ class SharedLane:
         pooled: bool = False,
     ) -> None:
         self.controller = controller
-        """`None` if controllers share it."""
         self.workers: list[WorkerState] = []
         self.warm = pooled
         """Whether one worker always stays."""
@@ -103,7 +101,6 @@ class SharedLane:
         return jobs
 
     def takers(self) -> Iterator[WorkerState]:
-        """The workers to wake, since they can take what waits."""
         for name, queue in self._queues.items():
             unplaced = len(queue)
             for worker in sorted(self.workers, key=lambda worker: len(worker.jobs)):
@@ -118,7 +115,6 @@ class SharedLane:
         return worker.closing or (not last and self._clock() - worker.active_at > LINGER)
 
     def wanted(self) -> list[tuple[Shape, bool]]:
-        """The workers to start now, each as its resources and whether it is a pool actor."""
         now = self._clock()
         one: list[tuple[Shape, bool]] = [((), self._pooled)]
         workers = [worker for worker in self.workers if not worker.closing]
@@ -154,9 +150,6 @@ class SharedLane:
             return RAMP * worker.waiting.total() if settled else 0
         room = self._costs[controller].room(worker.held[controller], worker.waiting[controller])
         return 1 if self._is_careful else max(0, room)
-
-
-Lane = SharedLane | ExclusiveLane
 
 
 class ScalingPolicy:

@@ -2,9 +2,9 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from rayconcile.api.plan import ControllerSpec
 from rayconcile.clock import Clock
@@ -13,9 +13,6 @@ from rayconcile.execute.signal import Signal
 from rayconcile.leader.grant import Authority, Term, Timing
 from rayconcile.model.quantities import Shape
 from rayconcile.reconcile.run import Outcome, Run
-
-if TYPE_CHECKING:
-    from rayconcile.execute.scaling import Lane
 
 
 @dataclass(eq=False)
@@ -108,3 +105,24 @@ class WorkerState:
     def wake(self) -> None:
         if self.poll is not None and not self.poll.done():
             self.poll.set_result(None)
+
+
+class Lane(Protocol):
+    """A group of workers, with the runs that wait for them."""
+
+    controller: str | None
+    """`None` if controllers share it."""
+    workers: list[WorkerState]
+
+    @property
+    def is_in_use(self) -> bool: ...
+    def add(self, job: Job) -> None: ...
+    def remove(self, job: Job) -> bool: ...
+    def hand_over(self, worker: WorkerState) -> list[Job]: ...
+    def is_spent(self, worker: WorkerState) -> bool: ...
+
+    def takers(self) -> Iterator[WorkerState]:
+        """The workers to wake, since they can take what waits."""
+
+    def wanted(self) -> list[tuple[Shape, bool]]:
+        """The workers to start now, each as its resources and whether it is a pool actor."""
