@@ -1,12 +1,15 @@
 """A certificate authority, and the certificates that it issues."""
 
+import contextlib
 import ipaddress
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Self
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -76,6 +79,22 @@ def certificates_in(bundle: bytes) -> list[bytes]:
         return [one.public_bytes(_PEM) for one in x509.load_pem_x509_certificates(bundle)]
     except ValueError:
         return []
+
+
+def expiry_of(chain: bytes) -> datetime:
+    """That of the first certificate."""
+    return x509.load_pem_x509_certificate(chain).not_valid_after_utc
+
+
+def leads_to(chain: Sequence[bytes], authorities: Sequence[bytes]) -> bool:
+    """Whether a certificate of the chain is one of the authorities, or was issued by one."""
+    load = x509.load_pem_x509_certificate
+    for link, authority in itertools.product(chain, authorities):
+        with contextlib.suppress(ValueError, TypeError, InvalidSignature):
+            if link != authority:
+                load(link).verify_directly_issued_by(load(authority))
+            return True
+    return False
 
 
 def _alternative_name(host: str) -> x509.GeneralName:

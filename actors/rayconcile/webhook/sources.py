@@ -10,7 +10,7 @@ from pathlib import Path
 from rayconcile.errors import ConfigError
 from rayconcile.kube.client import APPLY_PATCH, MERGE_PATCH, Client
 from rayconcile.kube.kinds import Object
-from rayconcile.webhook.certificates import KeyPair, certificates_in
+from rayconcile.webhook.certificates import KeyPair, certificates_in, leads_to
 from rayconcile.webhook.names import OPERATOR_LABEL, Names
 from rayconcile.webhook.rotation import Identity, Schedule
 
@@ -77,7 +77,7 @@ class Mounted:
     async def offer(self, hosts: Set[str]) -> Identity:
         authority = self._folder / "ca.crt"
         try:
-            return Identity(
+            identity = Identity(
                 tuple(certificates_in(authority.read_bytes())) if authority.exists() else (),
                 (self._folder / "tls.crt").read_bytes(),
                 (self._folder / "tls.key").read_bytes(),
@@ -87,3 +87,11 @@ class Mounted:
                 f"cannot read {error.filename}: {error.strerror}; "
                 "webhook_cert_dir must hold tls.crt and tls.key"
             ) from None
+        # The files are read, and may be written, one at a time.
+        chain = certificates_in(identity.chain)
+        if chain and identity.authorities and not leads_to(chain, identity.authorities):
+            raise ConfigError(
+                f"no CA in {authority} issued tls.crt, so the API server would not trust it; "
+                "put its CA there, and any intermediate certificates in tls.crt"
+            )
+        return identity

@@ -8,12 +8,11 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from cryptography import x509
-
 from rayconcile.api.plan import Plan
 from rayconcile.errors import ApiError, ConfigError, RayconcileError
 from rayconcile.kube.client import Client
 from rayconcile.kube.connection import load_key_pair
+from rayconcile.webhook.certificates import expiry_of
 from rayconcile.webhook.installed import find_installed
 from rayconcile.webhook.metrics import Metrics
 from rayconcile.webhook.names import Names
@@ -75,18 +74,20 @@ class ServerTls:
         offered = await self._source.offer({self._host}.union(*(one.hosts for one in installed)))
         context = None if offered == self._rotation.serving else _context(offered)
         for one in installed:
-            await one.publish(
-                self._client, functools.partial(self._rotation.bundle, offered=offered)
-            )
+            await one.publish(self._client, functools.partial(self._bundle, offered))
         if self._rotation.advance(offered):
-            leaf = x509.load_pem_x509_certificate(offered.chain)
-            self._current, self._expires_at = context, leaf.not_valid_after_utc.timestamp()
+            expiry = expiry_of(offered.chain)
+            self._current, self._expires_at = context, expiry.timestamp()
             self._metrics.certificate_reads.inc()
             self._metrics.certificate_expiry.set(self._expires_at)
-            log.info("the webhooks' certificate is good until %s", leaf.not_valid_after_utc.date())
+            log.info("the webhooks' certificate is good until %s", expiry.date())
         if self._current is not None and self._expires_at < time.time():
             gaps.append("the webhooks' certificate has expired; replace it")
         return gaps
+
+    def _bundle(self, offered: Identity, present: list[bytes]) -> list[bytes]:
+        expired = [one for one in present if expiry_of(one).timestamp() < time.time()]
+        return self._rotation.bundle(present, offered, expired)
 
     def _choose(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> int | None:
         if self._current is None:
