@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+from types import SimpleNamespace
 
 from rayconcile.errors import ApiError
 from rayconcile.kube import codec
@@ -20,7 +21,7 @@ def _no_answer(why):
 
 
 class Client:
-    credentials = None
+    credentials = SimpleNamespace(namespace="default")
 
     def __init__(self, network, server, process):
         self._network, self._server, self._process = network, server, process

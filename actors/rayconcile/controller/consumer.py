@@ -84,6 +84,7 @@ class Consumer:
     ) -> None:
         self.plan, self.incarnation, self.clock = plan, incarnation, clock
         self.kinds = consumer_kinds(plan)[index]
+        self.lease_namespace = plan.lease_namespace(client.credentials.namespace)
         self.specs: Sequence[ControllerSpec] = [s for s in plan.controllers if s.kind in self.kinds]
         self.timing, self.authority = Timing.of(plan.settings), Authority(clock)
         self.changed, self.slicer = Signal(), Slicer(clock)

@@ -27,12 +27,15 @@ from rayconcile.watch.children import ChildWatch, copies_for
 from rayconcile.watch.feed import Feed
 from rayconcile.watch.informer import Informer
 from rayconcile.watch.passes import Passes
+from rayconcile.watch.selection import installation_of
 from rayconcile.watch.slices import Slicer
 from rayconcile.watch.store import Record
-from rayconcile.watch.subscription import RESYNC, Member, Progress, Subscription
+from rayconcile.watch.subscription import ATTACH, RESYNC, Member, Progress, Subscription
 from rayconcile.watch.written import RecentWrites
 
 _ids = itertools.count(1)
+_RANKS = {RESYNC: -2, ATTACH: -1}
+"""These may end with no handler called, so any other reason for a run replaces them."""
 log = logging.getLogger("rayconcile")
 
 
@@ -40,6 +43,7 @@ class Host(Owner, Protocol):
     """The consumer, as its controllers see it."""
 
     plan: Plan
+    lease_namespace: str
     locks: Locks
     slicer: Slicer
     shards: OwnedShards | None
@@ -61,15 +65,16 @@ class Controller(Reconciler):
         executor: Executor,
     ) -> None:
         settings, clock = host.plan.settings, host.clock
-        self.spec, self.primary, self.executor = spec, primary, executor
+        self.plan, self.spec, self.primary, self.executor = host.plan, spec, primary, executor
         self.informers = [primary]
         """Every watch that must be synced before a run, or a change could be missed."""
         self.children: list[ChildWatch] = []
         """One for each kind in `owns`."""
         memory = 2 * host.timing.silence + settings.retry_period
         by_namespace = settings.namespace_selector is not None
+        self.installation = installation_of(host.plan, spec, host.lease_namespace)
         self.subscription = Subscription(
-            spec, primary.feed, selector, self, memory, clock, by_namespace
+            spec, primary.feed, selector, self, memory, clock, by_namespace, self.installation
         )
         self.passes = Passes(self.subscription, host.slicer)
         self.counters = Counters()
@@ -217,6 +222,9 @@ class Controller(Reconciler):
             if not self.spec.own_finalizers(record.unpack()):
                 return None
             purpose = "finalize"
+        reattach = self.subscription.lacks_finalizer(member, record)
+        if purpose == "reconcile" and progress.reason == ATTACH:
+            purpose = "attach"
         event = progress.event if purpose == "reconcile" else "deleted"
         run = Run(
             next(_ids),
@@ -227,6 +235,9 @@ class Controller(Reconciler):
             member.is_unsure,
             self._host.recent_writes.of(member.key.uid),
             copies_for(member.key.uid, self.children),
+            self.installation,
+            reattach,
+            member.was_held if member.departed is None else member.departed.own,
         )
         shape = self._shape(record) if purpose == "reconcile" else ()
         return Job(self.spec.name, run, term, shape, progress.crashes, self._clock())
@@ -279,15 +290,18 @@ class Controller(Reconciler):
         outcome, purpose, progress = job.outcome.result(), job.run.purpose, member.progress
         verdict = outcome.verdict
         if verdict == "cancelled" or (verdict == "crashed" and not outcome.error):
-            return self._again(progress, progress.reason, job.hold)
+            return self._again(progress, progress.ran_for, job.hold)
         if verdict == "crashed" or (verdict == "unschedulable" and progress.error != outcome.error):
             self._complain(member.key, outcome.error)
         if verdict in ("error", "crashed"):
             # Each attempt that kills a worker costs a new process, so those back off faster.
-            return self._retry(progress, outcome, job.hold if verdict == "crashed" else 0)
-        progress.error = outcome.error
+            least = job.hold if verdict == "crashed" else 0
+            return self._retry(progress, outcome, least, ATTACH if purpose == "attach" else "retry")
+        # An attach mends no terminal error.
+        if purpose != "attach" or progress.failures:
+            progress.error = outcome.error
         if verdict == "unschedulable":
-            return self._again(progress, progress.reason, outcome.after)
+            return self._again(progress, progress.ran_for, outcome.after)
         progress.failures = 0
         if purpose == "reconcile":
             progress.event = "modified"
@@ -295,16 +309,18 @@ class Controller(Reconciler):
             return self._again(progress, "requeue", outcome.after)
         if purpose == "depart":
             self.subscription.forget(member)
-        elif purpose == "reconcile" and verdict == "done" and self.spec.resync is not None:
+        elif purpose != "finalize" and not progress.error and self.spec.resync is not None:
             self.enqueue(member, RESYNC, True, self.spec.resync)
         return None
 
-    def _retry(self, progress: Progress, outcome: Outcome, least: float) -> Requeue:
+    def _retry(
+        self, progress: Progress, outcome: Outcome, least: float, reason: str = "retry"
+    ) -> Requeue:
         settings = self._host.plan.settings
         progress.error, progress.failures = outcome.error, progress.failures + 1
         self.counters.retries += 1
         delay = backoff(progress.failures, max(least, settings.backoff_base), settings.backoff_max)
-        return self._again(progress, "retry", delay + outcome.after + least)
+        return self._again(progress, reason, delay + outcome.after + least)
 
     def _again(self, progress: Progress, reason: str, after: float) -> Requeue:
         self._expect(progress, reason, after)
@@ -314,10 +330,12 @@ class Controller(Reconciler):
         """Mirror the queue, in which the earliest due time wins."""
         self.counters.adds += 1
         due = self._clock() + after
-        if progress.due is None or due < progress.due:
+        if progress.due is None:
             progress.due, progress.reason = due, reason
-        elif progress.reason == RESYNC:
+            return
+        if (_RANKS.get(reason, 0), progress.due) > (_RANKS.get(progress.reason, 0), due):
             progress.reason = reason
+        progress.due = min(due, progress.due)
 
     def _complain(self, key: Key, text: str, trace: str = "") -> None:
         where = {"controller": self.spec.name, "object": str(key), "trace": trace}

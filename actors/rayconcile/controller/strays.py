@@ -2,13 +2,19 @@
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator
 
 from rayconcile.controller.controller import Controller
 from rayconcile.errors import RayconcileError
 from rayconcile.execute.signal import Signal
 from rayconcile.kube.client import Client, pause_after
+from rayconcile.kube.kinds import Endpoint, Object
+from rayconcile.reconcile.installations import Census, Survey
 from rayconcile.watch.reflector import METADATA_LIST
+from rayconcile.watch.store import key_of
 
+_DOUBTS_SHOWN = 10
+"""How many live objects get an Event, of those that may be another installation's."""
 log = logging.getLogger("rayconcile")
 
 
@@ -17,9 +23,7 @@ async def find_strays(controller: Controller, client: Client, changed: Signal) -
     while spec.finalizers and controller.subscription.is_selective:
         await changed.until(controller.may_run)
         try:
-            for namespace in _namespaces(controller):
-                await _sweep(controller, client, namespace)
-            return
+            return await _sweep(controller, client)
         except RayconcileError as error:
             where = {"controller": spec.name}
             log.warning("cannot look for stray finalizers: %s", error, extra=where)
@@ -34,13 +38,44 @@ def _namespaces(controller: Controller) -> list[str | None]:
     return [one.namespace for one in controller.primary.reflectors if not one.forbidden]
 
 
-async def _sweep(controller: Controller, client: Client, namespace: str | None) -> None:
+async def _sweep(controller: Controller, client: Client) -> None:
     spec, subscription = controller.spec, controller.subscription
     endpoint = await client.endpoint(spec.kind)
-    async for page in client.pages(endpoint.path(namespace), {}, METADATA_LIST):
-        for item in page["items"] or ():
-            meta = item["metadata"]
-            if spec.own_finalizers(item) and not subscription.find(meta["uid"]):
-                obj = await client.find(endpoint.path(meta.get("namespace"), meta["name"]))
-                if obj is not None:
-                    subscription.adopt_stray(obj)
+    census = Census(controller.plan, client)
+    survey = Survey(controller.plan, spec, controller.installation, census, endpoint)
+    doubts = others = 0
+    async for item in _unwatched(controller, client, endpoint):
+        meta = item["metadata"]
+        if await survey.selects(item, spec):
+            continue
+        decisions = (await survey.decisions(item, own=False)).values()
+        if all(one.action == "leave" for one in decisions):
+            others += 1
+            continue
+        if not any(one.own for one in decisions) and "deletionTimestamp" not in meta:
+            doubts += 1
+            if doubts > _DOUBTS_SHOWN:
+                continue
+        if obj := await client.find(endpoint.path(meta.get("namespace"), meta["name"])):
+            decisions = (await survey.decisions(obj, own=False)).values()
+            subscription.adopt_stray(obj, any(one.own for one in decisions))
+    where = {"controller": spec.name}
+    if others:
+        log.info("%d objects with its finalizer belong to others", others, extra=where)
+    if doubts > _DOUBTS_SHOWN:
+        text = (
+            "%d unselected objects keep a finalizer that may be another's; the first %d are named"
+        )
+        log.warning(text, doubts, _DOUBTS_SHOWN, extra=where)
+
+
+async def _unwatched(
+    controller: Controller, client: Client, endpoint: Endpoint
+) -> AsyncIterator[Object]:
+    """The metadata of those in this replica's shards that have the finalizer and are no members."""
+    for namespace in _namespaces(controller) if endpoint.namespaced else (None,):
+        async for page in client.pages(endpoint.path(namespace), {}, METADATA_LIST):
+            for item in filter(controller.spec.own_finalizers, page["items"] or ()):
+                key = key_of(item)
+                if controller.owns(key) and not controller.subscription.find(key.uid):
+                    yield item

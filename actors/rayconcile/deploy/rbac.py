@@ -91,6 +91,7 @@ def rbac_manifests(
     identity = Identity.of_account(plan.name, namespace)
     required = needs(plan, plan.lease_namespace(namespace), identity, served)
     required += _to_block_deletion(plan, served or {})
+    required += _to_see_other_installations(plan)
     required.sort(key=lambda need: need.namespace or "")
     account = {"name": plan.name, "namespace": namespace}
     return [
@@ -162,6 +163,16 @@ def _to_block_deletion(plan: Plan, served: Mapping[Kind, Endpoint]) -> Iterator[
             owner = served.get(spec.kind) or endpoint_of(spec.kind, plan)
             for where in (owner.namespaced and plan.settings.named_namespaces) or (None,):
                 yield Need("update", spec.kind.group, f"{owner.plural}/finalizers", where)
+
+
+def _to_see_other_installations(plan: Plan) -> Iterator[Need]:
+    """Their Leases say what they select. This is optional, so it never adds a ClusterRole."""
+    by_namespace = plan.settings.namespace_selector is not None
+    splits = any(
+        spec.finalizers and (spec.has_selector or by_namespace) for spec in plan.controllers
+    )
+    if splits and not plan.settings.named_namespaces:
+        yield Need("list", "coordination.k8s.io", "leases", None, plan.name)
 
 
 def _controller(

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,24 +14,22 @@ from rayconcile.api.tracking import RayWork, Tracker
 from rayconcile.errors import ApiError, RayconcileError, RunCancelled, TerminalError
 from rayconcile.kube import codec
 from rayconcile.kube.client import Client
-from rayconcile.kube.kinds import Endpoint, Object
-from rayconcile.kube.selectors import LabelSelector
+from rayconcile.kube.kinds import Endpoint
 from rayconcile.model.resource import InvalidObjectError
 from rayconcile.observe.logs import RunLog, Subject, authors_traceback, shown, subject
 from rayconcile.reconcile.backend import Home, LiveBackend
 from rayconcile.reconcile.children import ChildPolicy
 from rayconcile.reconcile.events import NAMESPACE_CLOSED, FailureLimiter, post_event
 from rayconcile.reconcile.expiring import Expiring
+from rayconcile.reconcile.finalizers import KEPT, Finalizers
 from rayconcile.reconcile.handlers import Handlers
 from rayconcile.reconcile.lifespan import Lifespan
 from rayconcile.reconcile.managers import Managers
-from rayconcile.reconcile.patches import Patch, finalizer_patch, guard
 from rayconcile.reconcile.primary import Primary
 from rayconcile.reconcile.run import Outcome, Run
 from rayconcile.reconcile.shared_reads import SharedReads
 from rayconcile.reconcile.ticket import Ticket
 from rayconcile.reconcile.writer import Writer
-from rayconcile.watch.feed import Query
 from rayconcile.watch.store import key_of, pack
 from rayconcile.watch.written import WriteLog
 
@@ -58,7 +55,7 @@ class Runner:
         self.handlers = Handlers(spec)
         self.reads = SharedReads()
         self.cached_kinds = set(plan.watched_kinds)
-        self.is_selective = spec.has_selector or plan.settings.namespace_selector is not None
+        self.finalizers = Finalizers(plan, spec, client)
         self.children = ChildPolicy(plan, spec, Managers.of(plan, spec))
         self.settled_status = Expiring[int]()
         self.failures = FailureLimiter()
@@ -142,8 +139,12 @@ class _Lifecycle:
         self._began = True
         if self._run.purpose == "depart":
             return await self._depart()
-        if self._run.reread:
+        if self._run.reread or self._run.reattach:
             await primary.reread()
+        if self._run.reattach:
+            await runner.finalizers.reattach(primary, self._run.installation, self._run.own)
+        if self._run.purpose == "attach":
+            return None
         if self._run.purpose == "finalize":
             return await self._finalize()
         return await self._reconcile()
@@ -159,72 +160,37 @@ class _Lifecycle:
         return Endpoint(kind, "", "namespace" in self._obj["metadata"], False), False
 
     async def _reconcile(self) -> Requeue | None:
-        primary = self._primary
+        primary, before = self._primary, self._primary.obj
         # Before the finalizer, so that an object that fails its model is never written.
         view = self._view()
-        if self._spec.finalizers:
-            before = primary.obj
-            await primary.edit(self._attach)
-            view = view if primary.obj is before else self._view()
+        await self._runner.finalizers.attach(primary, self._run.installation)
+        view = view if primary.obj is before else self._view()
         if primary.gone or primary.terminating:
             return None
         again = await self._call([await self._runner.handlers.reconciler()], view)
         self._reconciled = again is None
         return again
 
-    def _attach(self, obj: Object) -> Patch:
-        patch = finalizer_patch(obj, add=[finalizer.name for finalizer in self._spec.finalizers])
-        if patch and self._runner.is_selective:
-            # Were it to land after the object had left the selector, no watch would show it.
-            patch.insert(0, guard("/metadata/resourceVersion", obj["metadata"]["resourceVersion"]))
-        return patch
-
     async def _finalize(self) -> Requeue | None:
         finalizers = [] if self._primary.gone else self._spec.own_finalizers(self._primary.obj)
         hooks = [finalizer.handler for finalizer in finalizers]
         if again := await self._call(hooks, self._view(lenient=True)):
             return again
-        await self._release()
+        # Status first: once the finalizer is off, the object may be gone.
+        await self._buffer.flush_status(self._backend)
+        await self._runner.finalizers.release(self._primary)
         return None
 
     async def _depart(self) -> Requeue | None:
-        primary = self._primary
-        if self._runner.is_selective and not primary.gone:
+        primary, run, finalizers = self._primary, self._run, self._runner.finalizers
+        if finalizers.is_selective and not primary.gone:
             await primary.reread()
         else:
             primary.gone = True
-        if not primary.gone and await self._is_selected():
+        owed_its_hook = await finalizers.depart(primary, run.installation, run.own, self._buffer)
+        if not owed_its_hook:
             return None
-        if not primary.gone and self._spec.own_finalizers(primary.obj):
-            await self._release()
-            message = (
-                f"it no longer matches the selector of controller {self._spec.name}, "
-                "so its finalizer was released without running"
-            )
-            self._buffer.events.append(RecordedEvent("LeftSelector", message, warning=True))
-            log.warning("%s", message)
         return await self._call(self._spec.deleted, self._view(lenient=True), not primary.gone)
-
-    async def _is_selected(self) -> bool:
-        spec, primary = self._spec, self._primary
-        if spec.label_selector is not None and not spec.label_selector.matches(primary.obj):
-            return False
-        if (wanted := self._runner.plan.settings.namespace_selector) and primary.key.namespace:
-            found = await self._runner.client.find(f"/api/v1/namespaces/{primary.key.namespace}")
-            if found is None or not LabelSelector.parse(wanted).matches(found):
-                return False
-        if spec.field_selector is None:
-            return True
-        name = re.sub(r"[\\,=]", r"\\\g<0>", primary.key.name)
-        query = Query(spec.kind, None, None, f"{spec.field_selector},metadata.name={name}")
-        path = primary.endpoint.path(primary.key.namespace)
-        return bool((await self._runner.client.read(path, query.params))["items"])
-
-    async def _release(self) -> None:
-        # Status first: once the finalizer is off, the object may be gone.
-        await self._buffer.flush_status(self._backend)
-        names = [finalizer.name for finalizer in self._spec.finalizers]
-        await self._primary.edit(lambda obj: finalizer_patch(obj, remove=names))
 
     def _view(self, lenient: bool = False) -> Any:
         """A copy, since the handler may change what it is given."""
@@ -338,6 +304,7 @@ class _Lifecycle:
         failed = outcome.verdict == "error" and not hopeless and not told
         if failed and (count := self._runner.failures.count(self._primary.key.uid)):
             reason = "FinalizerFailed" if self._run.purpose == "finalize" else "ReconcileFailed"
+            reason = "FinalizerKept" if outcome.error.startswith(KEPT) else reason
             failure = RecordedEvent(reason, outcome.error, warning=True)
             await post_event(self._writer, obj, failure, count, f"{self._spec.name} {reason}")
         events = self._buffer.events_to_post()

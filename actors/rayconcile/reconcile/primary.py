@@ -106,7 +106,9 @@ class Primary:
         if conditions and not self.gone and patch_for(self.obj):
             self._settled.put(self.key.uid, attempt(self.obj))
 
-    async def edit(self, patch_for: Callable[[Object], Patch], status: bool = False) -> None:
+    async def edit(
+        self, patch_for: Callable[[Object], Patch], status: bool = False, **params: str
+    ) -> None:
         """Patch this object and no namesake. If the patch's test fails, read it and retry."""
         for attempts_left in reversed(range(_ATTEMPTS)):
             if self.gone or not (patch := patch_for(self.obj)):
@@ -115,7 +117,7 @@ class Primary:
             # A status write ignores the metadata sent with it, so only a test can guard the UID.
             patch.insert(0, guard("/metadata/uid", self.key.uid))
             try:
-                answer = await self._writer.write("PATCH", path, patch, JSON_PATCH)
+                answer = await self._writer.write("PATCH", path, patch, JSON_PATCH, **params)
             except ApiError as error:
                 if error.status not in (404, 409, 422) or not attempts_left:
                     raise

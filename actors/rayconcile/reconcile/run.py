@@ -8,8 +8,10 @@ from rayconcile.watch.children import ChildCopies
 from rayconcile.watch.store import Record
 from rayconcile.watch.written import Written
 
-Purpose: TypeAlias = Literal["reconcile", "finalize", "depart"]
-"""`finalize` is for a terminating object, and `depart` for one that is gone or unselected."""
+Purpose: TypeAlias = Literal["reconcile", "attach", "finalize", "depart"]
+"""`attach` puts finalizers back, and calls no handler. `finalize` is for a terminating object, and
+`depart` for one that is gone or unselected.
+"""
 
 Verdict: TypeAlias = Literal[
     "done", "requeue", "terminal", "error", "crashed", "cancelled", "unschedulable"
@@ -28,6 +30,12 @@ class Run:
     writes: tuple[Written, ...] = ()
     """What its object's earlier runs wrote, and the watches may not show yet."""
     children: ChildCopies | None = None
+    installation: str = ""
+    """The field manager that holds the finalizers of this installation's objects."""
+    reattach: bool = False
+    """The object has lost a finalizer, or this installation does not hold it yet."""
+    own: bool = True
+    """Whether the object is known to have been this installation's before this run."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 
 from rayconcile.api.components import Key
 from rayconcile.kube import codec
+from rayconcile.kube.finalizers import holds_of
 from rayconcile.kube.kinds import Object
 
 
@@ -40,7 +41,7 @@ def is_covered(version: str, by: str) -> bool:
 
 
 class Record:
-    __slots__ = ("body", "generation", "key", "terminating", "version")
+    __slots__ = ("body", "finalizers", "generation", "key", "terminating", "version")
 
     def __init__(self, obj: Object, key: Key | None = None, managers: bool = False) -> None:
         meta = obj["metadata"]
@@ -48,6 +49,7 @@ class Record:
         self.version: str = meta["resourceVersion"]
         self.generation: int | None = meta.get("generation")
         self.terminating = "deletionTimestamp" in meta
+        self.finalizers = holds_of(meta)
         self.body = pack(obj, managers)
 
     def unpack(self) -> Object:

@@ -12,6 +12,7 @@ from rayconcile.api.components import Key
 from rayconcile.api.context import EventType
 from rayconcile.api.plan import ControllerSpec, Selector
 from rayconcile.clock import Clock, now
+from rayconcile.kube.finalizers import PRESENT
 from rayconcile.kube.kinds import Object
 from rayconcile.observe.logs import log_failure
 from rayconcile.watch.echoes import Echoes
@@ -20,6 +21,7 @@ from rayconcile.watch.gatekeeper import Gatekeeper, Marks
 from rayconcile.watch.store import Record
 
 RESYNC = "resync"
+ATTACH = "its finalizer is missing"
 _GATED = "gate"
 
 
@@ -52,6 +54,8 @@ class Progress:
 class Departure:
     last: Record
     at: float
+    own: bool
+    """Whether it is known to have been this installation's."""
 
 
 @dataclass(slots=True, eq=False)
@@ -67,6 +71,9 @@ class Member:
     """Why its latest change caused no run, if it did not."""
     echoes: Echoes | None = None
     departed: Departure | None = None
+    had_finalizer: bool = False
+    was_held: bool = False
+    """Whether it has been seen with its finalizers attached by this installation."""
 
     @property
     def is_unsure(self) -> bool:
@@ -83,6 +90,7 @@ class Subscription:
         memory: float,
         clock: Clock = now,
         by_namespace: bool = False,
+        installation: str = "",
     ) -> None:
         """`memory` is how long a standby remembers a deletion, in case nobody was leading.
 
@@ -97,6 +105,10 @@ class Subscription:
         self._spec, self._selector, self._outlet = spec, selector, outlet
         self._memory, self._clock = memory, clock
         self.is_selective = spec.has_selector or by_namespace
+        self._present = {(one.name, PRESENT) for one in spec.finalizers}
+        held = {(one.name, installation) for one in spec.finalizers if self.is_selective}
+        self._attached = self._present | held
+        """What `Record.finalizers` has for an object that needs no write."""
         self._epoch = 0
         """Rises with each term, so that starting one need not visit every member at once."""
         self._ended_at = clock()
@@ -148,6 +160,11 @@ class Subscription:
             return None
         return record
 
+    def lacks_finalizer(self, member: Member, record: Record) -> bool:
+        """It has lost one, or another installation attached it. A first run attaches the first."""
+        live = member.had_finalizer and not record.terminating
+        return live and not self._attached <= record.finalizers
+
     def begin(self, member: Member) -> None:
         member.echoes = member.echoes or Echoes()
         member.echoes.begin()
@@ -166,11 +183,11 @@ class Subscription:
         if changed:
             self._offer(successor, echoes.ahead or stored, "changed during its last run", False)
 
-    def adopt_stray(self, obj: Object) -> None:
+    def adopt_stray(self, obj: Object, own: bool) -> None:
         """An object that bears this controller's finalizer and is not a member."""
         record = Record(obj)
         if self.find(record.key.uid) is None and self._outlet.owns(record.key):
-            self._depart(record)
+            self._depart(record, own)
 
     def selects(self, change: Change) -> bool:
         if self._selector is None:
@@ -204,6 +221,7 @@ class Subscription:
         elif member is None or change.old is None:
             self.departed.pop(key.uid, None)
             self.members[key.uid] = member = Member(key, self._epoch, Progress())
+            self._note_finalizers(member, change.new)
             self._offer(member, change.new, "added", change.first_list)
         else:
             try:
@@ -212,6 +230,19 @@ class Subscription:
                 # A change that cannot be judged causes a run, so that none is lost.
                 self._offer(member, change.new, "changed", False)
                 raise
+            if change.old.finalizers != change.new.finalizers:
+                self._note_finalizers(member, change.new)
+                self._reattach(member, change.new, False)
+
+    def _note_finalizers(self, member: Member, record: Record) -> None:
+        member.had_finalizer |= not self._present.isdisjoint(record.finalizers)
+        member.was_held |= self._attached <= record.finalizers
+
+    def _reattach(self, member: Member, record: Record, backlog: bool) -> None:
+        """Neither deduplication nor a gate keeps a finalizer from being put back."""
+        if self.active and self.lacks_finalizer(member, record):
+            self._first_visit(member)
+            self._outlet.enqueue(member, ATTACH, backlog)
 
     def _update(self, member: Member, old: Record, change: Change) -> None:
         new, echoes = change.last, member.echoes
@@ -255,6 +286,7 @@ class Subscription:
             obj = record.unpack()
             if not self._gatekeeper.passes(obj, member.marks):
                 member.skipped = _GATED
+                self._reattach(member, record, backlog)
                 return False
             member.marks = self._gatekeeper.marks(obj)
         member.skipped = ""
@@ -274,8 +306,9 @@ class Subscription:
             # Pulls its timer forward, so that the entry goes now.
             self._outlet.enqueue(member, "deleted", True)
 
-    def _depart(self, last: Record) -> None:
-        member = Member(last.key, self._epoch, Progress(), departed=Departure(last, self._clock()))
+    def _depart(self, last: Record, own: bool = True) -> None:
+        departure = Departure(last, self._clock(), own)
+        member = Member(last.key, self._epoch, Progress(), departed=departure)
         self.departed[last.key.uid] = member
         if self.active:
             self._outlet.enqueue(member, "deleted", False)
