@@ -1,7 +1,6 @@
 """Shards as users run them: `rayconcile run` on both runtimes, under what `manifests` writes."""
 
 import contextlib
-import hashlib
 import re
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from rayconcile.testing import wait_for
 
 OPERATOR = str(Path(__file__).parents[2] / "examples/website/operator.py")
 WEBSITE, LEASE = "demo.example.com/v1/Website", "coordination.k8s.io/v1/Lease"
-NAMES = [hashlib.sha256(bytes([number])).hexdigest()[:8] for number in range(24)]
+NAMES = [f"site-{number}" for number in range(10, 34)]
 SETTINGS = {"shards": 6, "fence": "server", "lease_duration": 8, "renew_deadline": 6}
 
 

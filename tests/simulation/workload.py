@@ -22,7 +22,7 @@ from .server import LEASE, NAMESPACE
 WIDGET, GADGET = Kind("example.com", "v1", "Widget"), Kind("example.com", "v1", "Gadget")
 CHILD = Kind("", "v1", "ConfigMap")
 NAMES = {WIDGET: ("1-widget", "2-widget", "3-widget"), GADGET: ("1-gadget", "2-gadget")}
-"""They differ at the start, so that they fall in different shards."""
+"""Some share a shard, and some do not."""
 
 
 class CarefulConsumer(QueueConsumer):

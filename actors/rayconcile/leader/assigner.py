@@ -49,6 +49,8 @@ class Assigner:
     ) -> None:
         """`authority` is that of the operator's Lease."""
         self.unowned_seconds = 0.0
+        self.waiting_for: str | None = None
+        """Why it gives out no shards, if a member is the cause."""
         self._client, self._operator, self._namespace = client, operator, namespace
         self._settings, self._timing, self._clock = settings, Timing.of(settings), clock
         self._lease = Lease(client, namespace, operator, self._timing.renew_every * 2)
@@ -83,7 +85,7 @@ class Assigner:
         """Watch the Leases that matter now, and say whether they have been listed."""
         selector = f"{MEMBER_OF}={self._operator}"
         if not leading:
-            self._table, holder = None, self._elector.election.holder
+            self._table, self.waiting_for, holder = None, None, self._elector.election.holder
             if self._elector.holds or SHARDED not in holder:
                 return False
             selector += f",{REPLICA}={holder.partition(SHARDED)[2]}"
@@ -169,6 +171,7 @@ class Assigner:
 
     async def _balance(self, table: Table) -> None:
         members = {name: one.member for name, one in self._observations.items()}
+        self._note_awaited(table.awaited(members))
         # Members that have gone may have used terms that no table shows any more.
         members[""] = Member(highest=self._highest)
         if (new := table.balanced(self._settings.shards, members, self._gone)) is None:
@@ -179,6 +182,17 @@ class Assigner:
             holder, expected = self._elector.identity, {VERSION: before[VERSION]}
             await self._lease.edit_if_held(holder, {}, edits, expected=expected)
             self._table = new
+
+    def _note_awaited(self, names: list[str]) -> None:
+        note = None
+        if names:
+            note = (
+                f"no shard is given out until the runs on {', '.join(names)} have ended, since "
+                "they began under another shard layout; if a run hangs, stop its replica"
+            )
+            if note != self.waiting_for:
+                log.warning("%s", note)
+        self.waiting_for = note
 
     def _unowned(self) -> int:
         """Shards that no member works: unassigned, on the move, or of an owner that is overdue."""

@@ -23,7 +23,7 @@ from rayconcile.leader.grant import Grant, Term, Timing
 from rayconcile.leader.issuer import GrantIssuer
 from rayconcile.leader.lease import Lease, guard_failed, retry_after, wait_for_news
 from rayconcile.leader.member_lease import MEMBER_OF, REPLICA, STATE, as_text, lease_name
-from rayconcile.leader.shard_table import Entry, Layout, Member, Table
+from rayconcile.leader.shard_table import EVERY_SHARD, Entry, Layout, Member, Table
 
 log = logging.getLogger("rayconcile")
 
@@ -119,7 +119,9 @@ class Membership:
         gained = {shard: term for shard, term in working.items() if shard not in busy}
         released = frozenset(pair for pair in mine.items() if pair[0] not in {*busy, *working})
         self._unreleased = mine.items() - released
-        state = Member(self._layout, issuer.closing, self._highest, busy | set(gained), released)
+        # A leader of release fa95723 takes these numbers for its own, whatever their layout.
+        held = EVERY_SHARD if busy and lease is None else busy | set(gained)
+        state = Member(self._layout, issuer.closing, self._highest, held, released)
         try:
             renewal, notes = {"renewTime": timestamp()}, {STATE: as_text(state)}
             await self._own(self.name).edit_if_held(self.name, renewal, notes)

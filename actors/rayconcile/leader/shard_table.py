@@ -4,6 +4,7 @@ The table lives in the annotations of the operator's Lease. All of this is store
 """
 
 import functools
+import hashlib
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ LAYOUT, VERSION, DRAINING = (f"rayconcile.io/{key}" for key in ("shards", "table
 SHARD = "rayconcile.io/shard-"
 SHARDED = "_shards_"
 """In the identity of a holder that keeps the table. Under any other holder the table is void."""
+EVERY_SHARD = frozenset(range(256))
+"""Of any layout."""
 _ENTRY = re.compile(r"(\d{1,18})/(.+)")
 
 
@@ -28,14 +31,13 @@ class Layout:
         return cls(settings.shards, settings.shard_by) if settings.shards > 1 else None
 
     def shard_of(self, namespace: str, name: str) -> int:
-        """FNV-1a of 64 bits, cut into equal ranges."""
-        digest = 0xCBF29CE484222325
-        for byte in (namespace if self.by == "namespace" else f"{namespace}/{name}").encode():
-            digest = (digest ^ byte) * 0x100000001B3 & 0xFFFFFFFFFFFFFFFF
-        return digest * self.count >> 64
+        """The first 64 bits of SHA-256, cut into equal ranges."""
+        text = namespace if self.by == "namespace" else f"{namespace}/{name}"
+        return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) * self.count >> 64
 
     def __str__(self) -> str:
-        return f"{self.count} by {self.by}"
+        """Every release works only under a table with its own text, so the hash is named here."""
+        return f"{self.count} by {self.by} (sha256)"
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ class Table:
                 draining.add(shard)
         # A table that was lost with its Lease may still have owners at work.
         held = {shard for one in members.values() for shard in one.held}
+        held |= EVERY_SHARD if self.awaited(members) else set()
         free = [shard for shard in range(count) if shard not in entries and shard not in held]
         # The larger shares go to those who have most, so that the fewest shards move.
         for rank, name in enumerate(sorted(kept, key=lambda name: (-len(kept[name]), name))):
@@ -122,6 +125,10 @@ class Table:
                 entries[free.pop(0)] = Entry(version, name)
         changed = entries != self.entries or draining != self.draining
         return Table(self.layout, version, entries, frozenset(draining)) if changed else None
+
+    def awaited(self, members: Mapping[str, Member]) -> list[str]:
+        """Those still at work in another layout. Their objects may be in any shard of this one."""
+        return sorted(n for n, one in members.items() if one.held and one.layout != self.layout)
 
     def _is_released(self, shard: int, owner: Member | None) -> bool:
         return owner is not None and (shard, self.entries[shard].term) in owner.released

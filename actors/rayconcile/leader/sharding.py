@@ -65,6 +65,7 @@ class Sharding:
             snapshot,
             leading=self.leads,
             problem=snapshot.problem or member.problem,
+            waiting_for=snapshot.waiting_for or self.assigner.waiting_for,
             member=member.name or None,
             shards=[] if snapshot.waiting_for else list(map(self._shard, range(self._count))),
             shard_moves=member.moves,

@@ -1,7 +1,6 @@
 """Several replicas that each work their shards, against the real API server."""
 
 import asyncio
-import hashlib
 import threading
 from collections import Counter
 
@@ -16,7 +15,7 @@ from rayconcile.testing import wait_for
 WIDGET, MAP, SECRET = "watches.example.com/v1/Widget", "v1/ConfigMap", "v1/Secret"
 ACCOUNT, LEASE = "v1/ServiceAccount", "coordination.k8s.io/v1/Lease"
 TIMINGS = {"lease_duration": 5, "renew_deadline": 4, "retry_period": 0.3}
-NAMES = [f"{hashlib.sha256(bytes([number])).hexdigest()[:8]}" for number in range(40)]
+NAMES = [f"build-{number}" for number in range(10, 50)]
 
 
 class World:
@@ -275,13 +274,13 @@ def test_replicas_that_disagree_wait_and_take_over_in_turn(world):
     plain = world.start("plain", shards=1)
     wait_for(lambda: {status.get("who") for status in world.statuses().values()} == {"plain"})
     four = world.start("four", wait=False, shards=4)
-    assert "shards=4 by object, and those at work have shards=1" in waits(four)
+    assert "shards=4 by object (sha256), and those at work have shards=1" in waits(four)
     plain.stop()
     world.settles(owners=1)
     eight = world.start("eight", wait=False)
     waits(eight)
     four.stop()
-    wait_for(lambda: world.table().layout == "8 by object")
+    wait_for(lambda: world.table().layout == "8 by object (sha256)")
     world.settles(owners=1)
     waits(world.start("again", wait=False, shards=1))
     eight.stop()
