@@ -56,12 +56,15 @@ def test_the_installed_demo_fails_over_stays_up_for_kubectl_and_leaves_nothing(t
             demo.communicate()
 
     assert demo.returncode == 0
-    assert listed.split() == [f"deployment.apps/{name}" for name in ("blog", "docs", "shop")]
+    sites = sorted(["blog", "docs", "shop", *(f"site-{number}" for number in range(1, 10))])
+    assert listed.split() == [f"deployment.apps/{name}" for name in sites]
     assert re.findall(r"leads in term (\d)", shown) == ["1", "2"]
     assert "The API server answers 403 Forbidden" in shown
-    shares = re.findall(r"has shards (.+) \((.+)\)", shown)
+    shares = [names.split(", ") for names in re.findall(r"has shards .+ \((.*)\)", shown)]
     assert len(shares) == 3 + 2
-    assert all(sum("shop" in sites for _, sites in part) == 1 for part in (shares[:3], shares[3:]))
+    for step in (shares[:3], shares[3:]):
+        assert sorted(name for share in step for name in share) == sites
+        assert min(map(len, step)) >= 2
     assert re.search(r"shop +4 +shop, 4 replicas", shown)
     _, alive = psutil.wait_procs(started, timeout=10)
     assert [one for one in alive if one.status() != psutil.STATUS_ZOMBIE] == []

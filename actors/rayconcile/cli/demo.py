@@ -31,6 +31,8 @@ SETTINGS: dict[str, Any] = {
     "renew_deadline": 6,
     "retry_period": 1,
 }
+MORE_SITES = {f"site-{number}": 1 for number in range(1, 10)}
+"""With these, every shard has a Website."""
 SHARDS = 6
 SHARDED = SETTINGS | {
     "shards": SHARDS,
@@ -95,11 +97,7 @@ class _Demo:
 
     def create_websites(self) -> None:
         with self._step(f"Create {len(SITES)} Websites"):
-            for name, replicas in SITES.items():
-                head = {"apiVersion": "demo.example.com/v1", "kind": "Website"}
-                spec = {"image": "nginx:1.27", "replicas": replicas}
-                self._kube.create({**head, "metadata": {"name": name}, "spec": spec})
-            self._until(self._converged)
+            self._create(SITES)
         self._show_websites()
         self._console.print("  [dim]This control plane has no nodes, so no Pod becomes ready.[/]")
 
@@ -128,6 +126,9 @@ class _Demo:
                 replica.close()
             self._launch(3, **SHARDED)
             self._until(self._balanced)
+        with self._step(f"Create {len(MORE_SITES)} more Websites; the replicas share them"):
+            self._create(MORE_SITES)
+            self._until(lambda: all(map(self._stores_its_share, self._replicas)))
         self._show_shards()
 
     def move_shards(self) -> None:
@@ -141,7 +142,7 @@ class _Demo:
 
     def delete_websites(self) -> None:
         with self._step("Delete the Websites; their finalizers run and their Deployments go"):
-            for name in SITES:
+            for name in SITES | MORE_SITES:
                 self._kube.delete(WEBSITE, name)
             self._until(lambda: not self._kube.list(WEBSITE) and not self._kube.list(DEPLOYMENT))
 
@@ -172,6 +173,13 @@ class _Demo:
         for replica in self._replicas:
             replica.wait_ready()
 
+    def _create(self, sites: dict[str, int]) -> None:
+        for name, replicas in sites.items():
+            head = {"apiVersion": "demo.example.com/v1", "kind": "Website"}
+            spec = {"image": "nginx:1.27", "replicas": replicas}
+            self._kube.create({**head, "metadata": {"name": name}, "spec": spec})
+        self._until(self._converged)
+
     def _until(self, condition: Callable[[], Any]) -> Any:
         try:
             return wait_for(condition, timeout=120)
@@ -190,7 +198,11 @@ class _Demo:
 
     def _websites_of(self, replica: Replica) -> list[str]:
         layout, shards = Layout(SHARDS, "object"), self._shards_of(replica)
-        return [name for name in SITES if layout.shard_of(NAMESPACE, name) in shards]
+        return [name for name in SITES | MORE_SITES if layout.shard_of(NAMESPACE, name) in shards]
+
+    def _stores_its_share(self, replica: Replica) -> bool:
+        (controller,) = replica.status()["kinds"][0]["controllers"]
+        return bool(controller["objects"] == len(self._websites_of(replica)))
 
     def _balanced(self) -> bool:
         alive = [replica for replica in self._replicas if replica.returncode is None]
@@ -237,14 +249,15 @@ class _Demo:
         for replica in self._replicas:
             share = "killed"
             if replica.returncode is None:
-                sites = ", ".join(self._websites_of(replica)) or "no Website yet"
+                sites = ", ".join(self._websites_of(replica))
                 share = f"[bold]has shards {ranges(self._shards_of(replica))}[/] ({sites})"
             self._console.print(f"  replica with pid {replica.pid}: {share}")
 
     def _show_websites(self) -> None:
         table = Table("Website", "Replicas", "Deployment", "Status", box=None, padding=(0, 0, 0, 2))
-        for site in self._kube.list(WEBSITE):
-            name, (condition,) = site["metadata"]["name"], site["status"]["conditions"]
+        for name in SITES:
+            site = self._kube.get(WEBSITE, name) or {}
+            (condition,) = site["status"]["conditions"]
             deployment = self._kube.get(DEPLOYMENT, name) or {}
             made = f"{name}, {deployment['spec']['replicas']} replicas"
             state = f"Ready={condition['status']}: {condition['message']}"
