@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import itertools
 import os
 import statistics
 import sys
@@ -18,6 +19,7 @@ from rayconcile.testing.webhook_service import install_webhooks
 ADDED, PLAIN = "ms that a validator adds to a create", "ms for a create with no validator"
 _BACKLOGS = {"waiting": 1, "writing": 0}
 """The seconds that a run waits before its write. With none, the writes take every core."""
+_NUMBERS = itertools.count()
 _CREATES = 100
 
 
@@ -73,7 +75,7 @@ def _medians(testbed: Testbed, namespace: str, judges: Sequence[str]) -> list[fl
 
 def _create(testbed: Testbed, namespace: str, judge: str, value: int) -> None:
     head = {"apiVersion": f"{GROUP}/{VERSION}", "kind": "Sample", "spec": {"value": value}}
-    metadata = {"generateName": "judged-", "labels": {"judge": judge}}
+    metadata = {"name": f"judged-{next(_NUMBERS)}", "labels": {"judge": judge}}
     testbed.kube.create(head | {"metadata": metadata}, namespace)
 
 
