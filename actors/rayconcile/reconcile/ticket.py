@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 
@@ -12,6 +13,10 @@ from rayconcile.leader.grant import Authority, Term, Timing
 
 DEPOSED = "this replica no longer leads"
 LAPSED = "its grant was not renewed in time"
+_BEFORE_STORAGE = re.compile(
+    "(Internal error occurred: )?(failed calling webhook|admission webhook|failed to create typed)"
+)
+"""The server also answers 500 when admission, or reading an applied manifest, stops a write."""
 log = logging.getLogger("rayconcile")
 
 
@@ -111,7 +116,9 @@ class Ticket:
 
 
 def _may_yet_land(error: BaseException) -> bool:
-    """A dropped connection, or a proxy's word that it gave up, says nothing of the server."""
+    """Neither a dropped connection nor a 5xx, of a proxy or the server, says what etcd did."""
     if not isinstance(error, ApiError):
         return True
-    return error.status in (0, 502, 504) and error.reason != "NotConnected"
+    if error.status >= 500:
+        return not _BEFORE_STORAGE.match(error.message)
+    return error.status == 0 and error.reason != "NotConnected"

@@ -50,6 +50,8 @@ def test_a_write_ends_before_its_giver_stops_waiting_though_their_clocks_drift(t
     "error",
     [
         ApiError(0, "Unreachable", "the connection was reset"),
+        ApiError(500, "InternalError", "etcdserver: request timed out"),
+        ApiError(503, "ServiceUnavailable", "upstream reset before headers"),
         ApiError(502, "BadGateway", "a proxy lost the server"),
         ApiError(504, "Timeout", "a proxy gave up"),
         asyncio.CancelledError(),
@@ -64,7 +66,14 @@ def test_an_unanswered_write_holds_its_object_until_its_timeout_has_passed(clock
 
 
 @pytest.mark.parametrize(
-    "error", [ApiError(409, "Conflict", "refused"), ApiError(0, "NotConnected", "never sent")]
+    "error",
+    [
+        ApiError(409, "Conflict", "refused"),
+        ApiError(0, "NotConnected", "never sent"),
+        ApiError(500, "InternalError", 'Internal error occurred: failed calling webhook "a.b.c"'),
+        ApiError(500, "", 'admission webhook "a.b.c" denied the request: its handler raised'),
+        ApiError(500, "", "failed to create typed patch object (a/b; /v1, Kind=Secret): .c: no"),
+    ],
 )
 def test_a_write_that_cannot_land_holds_nothing(ticket, error):
     fail_a_write(ticket, error)
