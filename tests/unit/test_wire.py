@@ -6,6 +6,7 @@ from typing import Any
 import pytest
 from pydantic import BaseModel
 
+from rayconcile.kube import codec
 from rayconcile.model.wire import to_wire
 
 
@@ -59,3 +60,18 @@ def test_what_json_cannot_hold_is_named_with_its_place():
     for value, hint in ((b"x", "base64"), (float("nan"), "NaN"), (object(), "use dicts")):
         with pytest.raises(TypeError, match=f"at data.key.*{hint}"):
             to_wire({"data": {"key": value}})
+
+
+@pytest.mark.parametrize("depth", [100, 254, 300, 9000])
+@pytest.mark.parametrize("brackets", [(b"[", b"]"), (b'{"a_b":', b"}")])
+def test_free_form_data_may_be_as_deep_as_the_server_stores(depth, brackets):
+    class Outer(BaseModel, extra="allow"):
+        inner_specs: list[Spec]
+        probe: Probe
+
+    deep = codec.loads(brackets[0] * depth + b"1" + brackets[1] * depth)
+    outer = Outer(inner_specs=[Spec(free_form=deep)], probe=Probe(1, deep), other=deep)
+    probe = {"periodSeconds": 1, "httpPath": deep}
+    wire = {"innerSpecs": [{"freeForm": deep}], "probe": probe, "other": deep}
+    assert codec.same(to_wire([outer, deep]), [wire, deep])
+    assert outer.inner_specs[0].free_form is deep

@@ -1,5 +1,6 @@
 """Whatever an author hands over as a manifest, patch or status, turned into plain JSON data."""
 
+import copy
 import dataclasses
 import inspect
 import math
@@ -18,6 +19,7 @@ from pydantic import AliasChoices, AnyUrl, BaseModel, RootModel, SecretStr
 from pydantic.fields import FieldInfo
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
+from rayconcile.kube import codec
 from rayconcile.model.durations import write_duration
 
 SPELLINGS = "_rayconcile_spellings"
@@ -25,6 +27,7 @@ SPELLINGS = "_rayconcile_spellings"
 
 _WORD_BREAK = re.compile(r"(?<=[^_])_+([^_]|$)")
 _FOREIGN = "\0foreign"
+_DUMPED_LEVELS = 64
 _TEXTUAL = (
     *(date, time, Decimal, UUID, PurePath, AnyUrl),
     *(IPv4Address, IPv4Network, IPv6Address, IPv6Network),
@@ -53,13 +56,17 @@ def to_wire(value: object) -> Any:
 def _convert(value: Any, path: str) -> Any:
     if value is None or type(value) in (str, int, bool):
         return value
-    if isinstance(value, Mapping):
-        return {
-            _key(key, path): item if type(item) is str else _convert(item, f"{path}.{key}")
-            for key, item in value.items()
-        }
-    if isinstance(value, list | tuple):
-        return [_convert(item, f"{path}[{index}]") for index, item in enumerate(value)]
+    try:
+        if isinstance(value, Mapping):
+            return {
+                _key(key, path): item if type(item) is str else _convert(item, f"{path}.{key}")
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [_convert(item, f"{path}[{index}]") for index, item in enumerate(value)]
+    except RecursionError:
+        # Only free-form data nests deeper than the stack allows, and that is JSON already.
+        return codec.loads(codec.dumps(value))
     if isinstance(value, set | frozenset):
         return _ordered([_convert(item, path) for item in value])
     if _is_client_model(value):
@@ -132,18 +139,39 @@ def _ordered(items: list[Any]) -> list[Any]:
 
 
 def _dump(model: BaseModel, path: str) -> Any:
-    # Types that pydantic does not know are left for `_respell`, which knows their path.
     try:
-        return model.model_dump(
-            mode="json",
-            by_alias=False,
-            round_trip=True,
-            warnings=False,
-            fallback=lambda _: _FOREIGN,
-        )
+        try:
+            return _pydantic_dump(model)
+        except ValueError:
+            # Pydantic stops at 255 levels, and a free-form field may be deeper.
+            return _pydantic_dump(_cut(model, _DUMPED_LEVELS))
     except (PydanticSerializationError, UnicodeDecodeError) as error:
         name = type(model).__name__
         raise TypeError(f"cannot send the {name}{_at(path)} to the API server: {error}") from None
+
+
+def _pydantic_dump(model: BaseModel) -> Any:
+    # Types that pydantic does not know are left for `_respell`, which knows their path.
+    return model.model_dump(
+        mode="json", by_alias=False, round_trip=True, warnings=False, fallback=lambda _: _FOREIGN
+    )
+
+
+def _cut(value: Any, levels: int) -> Any:
+    """A copy in which a dict or list below these levels is of a type unknown to pydantic."""
+    if isinstance(value, dict | list) and levels <= 0:
+        return object()
+    if isinstance(value, dict):
+        return {key: _cut(item, levels - 1) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_cut(item, levels - 1) for item in value)
+    if isinstance(value, BaseModel) or (
+        dataclasses.is_dataclass(value) and hasattr(value, "__dict__")
+    ):
+        value = copy.copy(value)
+        for fields in (vars(value), getattr(value, "__pydantic_extra__", None) or {}):
+            fields.update(_cut(fields, max(levels, 1)))
+    return value
 
 
 def _respell(value: Any, dumped: Any, path: str) -> Any:
