@@ -176,7 +176,9 @@ def _converted(plan: Plan, obj: Object, to: KindLike, source: type = dict) -> Ob
         one for one in (to, source) if isinstance(one, type) and issubclass(one, Resource)
     ]
     try:
-        return Conversions(plan).convert(obj, kind_of(to).api_version)
+        # A sample that was never stored lacks defaults, though no apply has dropped them.
+        refills = "uid" not in obj["metadata"]
+        return Conversions(plan, refills).convert(obj, kind_of(to).api_version)
     except Failure as failure:
         cause = _cause(failure)
     raise cause

@@ -1,6 +1,7 @@
 """Takes an object from one version of its kind to another."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from rayconcile.api.plan import Plan
@@ -11,12 +12,15 @@ from rayconcile.kube.kinds import Object
 from rayconcile.model.resource import Resource, status_models
 from rayconcile.model.wire import to_wire
 from rayconcile.webhook.calls import Failure, failure_of
-from rayconcile.webhook.fragments import without_refills
+from rayconcile.webhook.fragments import convert_fragment, may_be_fragment
+from rayconcile.webhook.refills import without_refills
 from rayconcile.webhook.reviews import kind_in
 
 
 class Conversions:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, refills: bool = False) -> None:
+        """With `refills`, a result keeps the defaults that its source did not have."""
+        self._refills = refills
         self._routes = {
             (source, target.api_version): route
             for versions in versioned_kinds(plan)
@@ -31,25 +35,38 @@ class Conversions:
         if (route := self._routes.get((source, api_version))) is None:
             raise Failure(f"no converter leads from {source} to {api_version[:100]}")
         for target, converter in route:
-            obj = _step(converter, obj) if converter else obj
+            obj = self._step(converter, obj) if converter else obj
             obj = obj | {"apiVersion": target.api_version, "kind": target.name}
         return obj
 
+    def _step(self, converter: ConverterSpec, obj: Object) -> Object:
+        call = partial(_call, converter, self._refills)
+        try:
+            return call(obj)
+        except Failure as failure:
+            if failure.cause is None or not may_be_fragment(obj):
+                raise
+            if (result := convert_fragment(converter, obj, call)) is not None:
+                return result
+            advice = "A server-side apply converts parts of an object, so any field may be missing"
+            raise Failure(f"{failure}. {advice}", failure.cause) from None
 
-def _step(converter: ConverterSpec, obj: Object) -> Object:
+
+def _call(converter: ConverterSpec, refills: bool, obj: Object) -> Object:
     model, meta = converter.source_model, obj["metadata"]
     name = "/".join(map(str, filter(None, (meta.get("namespace"), meta.get("name")))))
     try:
         # Leniently, since one object that cannot be converted fails every list of its kind.
         given: Any = model.from_wire(obj, lenient=True) if model else codec.loads(codec.dumps(obj))
-        result = without_refills(converter, obj, _as_wire(converter, converter.handler(given)))
+        result = _as_wire(converter, converter.handler(given))
+        result = result if refills else without_refills(converter, obj, result)
         _carry_conditions(model, obj, result)
         edited = to_wire(given.metadata if model else given["metadata"])
         result["metadata"] = _metadata(meta, edited, result.get("metadata") or {})
     except Failure:
         raise
     except Exception as error:
-        raise failure_of(f"{converter.title}, given {name},", error) from None
+        raise failure_of(f"{converter.title}, given {name or 'no name'},", error) from None
     return {"status": obj["status"]} | result if "status" in obj else result
 
 

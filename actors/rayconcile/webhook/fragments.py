@@ -1,73 +1,89 @@
-"""Lets a server-side apply remove a field across versions.
+"""Converts a fragment, which is a part of an object, with a converter written for whole objects.
 
-The API server converts the object less the fields that the applier has dropped, and keeps each
-field that comes back. A typed converter would bring them all back, as defaults. What is left out
-here reads the same without, so no value can change by it.
+To learn what an apply removes, the API server converts only the fields that some managers hold,
+and keeps each field that comes back. So a fragment must yield its own fields, and no others.
 """
 
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from rayconcile.api.webhooks import ConverterSpec
-from rayconcile.errors import ConfigError
 from rayconcile.kube import codec
 from rayconcile.kube.kinds import Object
-from rayconcile.model.resource import Resource
-from rayconcile.model.schema import structural_schema, subschemas
+from rayconcile.model.schema import PRESERVE
+from rayconcile.webhook.calls import Failure
+from rayconcile.webhook.refills import schema_of
+from rayconcile.webhook.stand_ins import completed
+
+_HEAD = ("apiVersion", "kind", "metadata")
+_DIFFERS = object()
 
 
-def without_refills(converter: ConverterSpec, given: Object, result: Object) -> Object:
-    if "uid" not in given["metadata"]:
-        return result
-    fields = list(_optional_fields(given, _schema(converter.source_model)))
-    # The server fills in every default of a whole object, so one that lacks any is a fragment.
-    defaults = any("default" in field and key not in holder for holder, key, field in fields)
-    empties = not any(
-        key in holder and _is_empty(holder[key], field) for holder, key, field in fields
+def may_be_fragment(obj: Object) -> bool:
+    """A stored or new object has managedFields or a UID, and all that its managers hold."""
+    meta = obj["metadata"]
+    entries = meta.get("managedFields") or ()
+    return not (entries or "uid" in meta) or any(
+        entry.get("apiVersion") != obj["apiVersion"] or _lacks(obj, entry.get("fieldsV1") or {})
+        for entry in entries
+        if entry.get("operation") == "Apply"
     )
-    model = converter.target_model
-    if model is None or not (defaults or empties):
-        return result
-    whole, removed = codec.dumps(result), False
-    for holder, key, field in _optional_fields(result, _schema(model)):
-        if key not in holder:
-            continue
-        if (defaults and "default" in field and codec.same(holder[key], field["default"])) or (
-            empties and _is_empty(holder[key], field)
-        ):
-            del holder[key]
-            removed = True
-    if not removed:
-        return result
-    # The schema does not show what an absent list reads as: it may be `None`, or have items.
-    kept: Object = codec.loads(whole)
-    less, more = (vars(model.from_wire(one, lenient=True)) for one in (result, kept))
-    return result if less == more else kept
 
 
-@lru_cache(maxsize=512)
-def _schema(model: type[Resource] | None) -> Object:
-    try:
-        schema = structural_schema(model) if model else {}
-    except ConfigError:
-        return {}
-    fields = schema.get("properties", {}).items()
-    return schema | {"properties": {k: v for k, v in fields if k not in ("metadata", "status")}}
+def convert_fragment(
+    converter: ConverterSpec, obj: Object, convert: Callable[[Object], Object]
+) -> Object | None:
+    """For a fragment on which `convert` has failed. `None` if nothing can be made of it."""
+    source, target = schema_of(converter.source_model), schema_of(converter.target_model)
+    if source and not _is_incomplete(obj, source):
+        return None
+    with suppress(Failure):
+        # What differs between two sets of stand-ins was made from them.
+        first, second = (convert(completed(obj, source, variant)) for variant in (0, 1))
+        common = _common(first, second)
+        return {"metadata": {}} | ({} if common is _DIFFERS else common)
+    # The converter takes a missing value apart, as `address.split(":")` does.
+    body = {key: value for key, value in obj.items() if key not in (*_HEAD, "status")}
+    # The server stores nothing that is incomplete, so only the names of these fields count.
+    if body and not _is_incomplete(body, target):
+        return None
+    known: Object = _known({key: obj[key] for key in obj if key not in _HEAD}, target)
+    if not all(key in known and codec.same(known[key], body[key]) for key in body):
+        return None
+    return known | {"metadata": obj["metadata"]}
 
 
-def _optional_fields(value: Any, schema: Object) -> Iterator[tuple[Object, str, Object]]:
-    """Each as the dict that may hold it, its key and its schema. The innermost come first."""
-    if isinstance(value, dict) and "properties" in schema:
-        for key, field in schema["properties"].items():
-            yield from _optional_fields(value.get(key), field)
-            if key not in schema.get("required", ()):
-                yield value, key, field
-    elif isinstance(value, dict | list) and (inner := subschemas(schema).get("[*]")):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _optional_fields(item, inner)
+def _lacks(value: Any, fields: Object) -> bool:
+    return isinstance(value, dict) and any(
+        name[2:] not in value or _lacks(value[name[2:]], inner)
+        for name, inner in fields.items()
+        if name.startswith("f:")
+    )
 
 
-def _is_empty(value: Any, field: Object) -> bool:
-    """A list or dict as a default factory makes it. An empty model may mean "switched on"."""
-    return value in ([], {}) and "default" not in field and "properties" not in field
+def _is_incomplete(obj: Object, schema: Object) -> bool:
+    return not codec.same(obj, completed(obj, schema, 0))
+
+
+def _common(one: Any, other: Any) -> Any:
+    if codec.same(one, other):
+        return one
+    if isinstance(one, dict) and isinstance(other, dict):
+        pairs = ((key, _common(value, other[key])) for key, value in one.items() if key in other)
+        return {key: value for key, value in pairs if value is not _DIFFERS} or _DIFFERS
+    if isinstance(one, list) and isinstance(other, list):
+        return [item for item in map(_common, one, other) if item is not _DIFFERS] or _DIFFERS
+    return _DIFFERS
+
+
+def _known(value: Any, schema: Object) -> Any:
+    """Less the fields that the schema does not have."""
+    if not isinstance(value, dict) or "properties" not in schema:
+        return value
+    fields = schema["properties"]
+    return {
+        key: _known(item, fields.get(key, {}))
+        for key, item in value.items()
+        if key in fields or schema.get(PRESERVE)
+    }

@@ -21,6 +21,10 @@ def kind_in(obj: Object) -> Kind:
 
 
 _Object = Annotated[dict[str, Any], AfterValidator(_check_head)]
+_Fragment = Annotated[
+    dict[str, Any], AfterValidator(lambda obj: _check_head({"metadata": {}} | obj))
+]
+"""A server-side apply also converts parts of an object. The answer must have a `metadata`."""
 
 
 class _Part(BaseModel):
@@ -62,4 +66,4 @@ class AdmissionRequest(_Part):
 class ConversionRequest(_Part):
     uid: str
     desiredAPIVersion: str
-    objects: list[_Object]
+    objects: list[_Fragment]

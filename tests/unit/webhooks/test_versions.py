@@ -3,10 +3,12 @@
 import pickle
 import threading
 from datetime import datetime, timedelta
-from typing import Annotated, Any
+from ipaddress import IPv4Address
+from typing import Annotated, Any, Literal
+from uuid import UUID
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field, create_model, model_validator
+from pydantic import AfterValidator, AnyHttpUrl, BaseModel, Field, create_model, model_validator
 
 from rayconcile import ConfigError, Operator, Resource, Rule
 from rayconcile.api.operator import plan_of
@@ -245,3 +247,31 @@ def test_what_a_webhook_captures_is_not_sent_to_workers():
     operator, lock = Operator("disks"), threading.Lock()
     operator.validator("v1/Secret")(lambda obj, request: lock.locked() and None)
     assert not pickle.loads(pickle.dumps(plan_of(operator))).has_webhooks
+
+
+@pytest.mark.parametrize(
+    "annotation",
+    [
+        *(str, int, float, bool, timedelta, datetime, AnyHttpUrl, UUID, IPv4Address, int | str),
+        *(Literal["a", "b"], list[int], dict[str, int], dict[str, Any], Any),
+        Annotated[str, Field(pattern=r"^\p{L}+$", min_length=3)],
+        Annotated[int, Field(gt=1024, lt=1030)],
+        Annotated[int, Field(le=0)],
+        Annotated[float, Field(gt=0, lt=1)],
+    ],
+    ids=str,
+)
+def test_a_fragment_yields_its_own_fields_and_no_made_up_value(annotation):
+    old = version("v1", size=int, needed=annotation, also=str)
+    new = version("v2", big=int, wanted=annotation, too=str)
+
+    def up(disk):
+        disk.metadata.annotations["also"] = disk.spec.also.upper()
+        return new(spec={"big": disk.spec.size, "wanted": disk.spec.needed, "too": disk.spec.also})
+
+    operator = operator_of({(old, new): up}, old)
+    head = {"apiVersion": "versions.example.com/v1", "kind": "Disk", "spec": {"size": 2}}
+    found = convert(operator, head, "versions.example.com/v2/Disk")
+    assert (found["metadata"], found["spec"]) == ({}, {"big": 2})
+    with pytest.raises(AttributeError):
+        convert(operator, head | {"metadata": {"name": "stored", "uid": "1"}}, new)
