@@ -14,6 +14,10 @@ from rayconcile.webhook.certificates import certificates_in
 from rayconcile.webhook.names import CONFIGURATION_KINDS, CRDS, Names, roles_of
 
 _REMEDY = "apply what `rayconcile manifests` writes"
+_CRD_CLAIM: tuple[str, Object] = (
+    "rayconcile",
+    {"f:spec": {"f:conversion": {"f:webhook": {"f:clientConfig": {"f:caBundle": {}}}}}},
+)
 
 
 @dataclass(frozen=True)
@@ -43,16 +47,25 @@ class Installed:
 
     async def publish(self, client: Client, wanted: Callable[[list[bytes]], list[bytes]]) -> None:
         """Raises an `ApiError` 409 if the object has changed since it was read."""
-        patch = []
+        patch: list[Object] = []
         for pointer, config in self.client_configs.items():
             present = certificates_in(base64.b64decode(config.get("caBundle", "")))
             if set(bundle := wanted(present)) != set(present):
                 value = base64.b64encode(b"".join(bundle)).decode()
                 patch.append({"op": "add", "path": f"{pointer}/caBundle", "value": value})
-        if patch:
-            version = self.obj["metadata"]["resourceVersion"]
-            patch.append({"op": "replace", "path": "/metadata/resourceVersion", "value": version})
-            await client.request("PATCH", self.path, patch, content_type=JSON_PATCH)
+        obj = await self._patch(client, self.obj, patch) if patch else self.obj
+        # A field that we hold outlives the apply that drops a CRD's conversion, and the server
+        # refuses what is left. One that nobody holds goes with its parent.
+        entries = obj["metadata"].get("managedFields") or []
+        others = [one for one in entries if (one.get("manager"), one.get("fieldsV1")) != _CRD_CLAIM]
+        if others != entries:
+            step = {"op": "add", "path": "/metadata/managedFields", "value": others}
+            await self._patch(client, obj, [step])
+
+    async def _patch(self, client: Client, obj: Object, steps: list[Object]) -> Object:
+        version = obj["metadata"]["resourceVersion"]
+        guard = {"op": "replace", "path": "/metadata/resourceVersion", "value": version}
+        return await client.request("PATCH", self.path, [*steps, guard], content_type=JSON_PATCH)
 
 
 async def find_installed(

@@ -12,11 +12,13 @@ from pydantic import BaseModel, Field
 
 from rayconcile import ApiError, Operator, Resource
 from rayconcile.api.operator import plan_of
-from rayconcile.deploy.crd import crds_of
+from rayconcile.deploy.crd import crd_for, crds_of
+from rayconcile.deploy.webhooks import configurations
 from rayconcile.kube import codec
 from rayconcile.kube.client import APPLY_PATCH
 from rayconcile.kube.credentials import Credentials, Source
 from rayconcile.testing import wait_for
+from rayconcile.webhook.names import CRDS
 from rayconcile.webhook.rotation import Schedule
 from rayconcile.webhook.server import serving_webhooks
 
@@ -225,3 +227,53 @@ def test_a_deep_free_form_field_is_listed_in_both_versions(converters, kube, dep
     for model in (OldBackup, Backup):
         (found,) = kube.list(model)
         assert codec.same(found["spec"]["values"], values)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (["--server-side"], ["--server-side"]),
+        ([], ["--server-side", "--force-conflicts"]),
+        ([], []),
+    ],
+    ids=["server", "mixed", "client"],
+)
+def test_the_last_converter_and_a_validator_can_be_removed(
+    control_plane, kube, kubectl, before, after
+):
+    keywords = {"group": f"{kube.namespace}.{GROUP}", "kind": "Backup"}
+
+    class Old(Resource, **keywords, version="v1alpha1"):
+        spec: OldSpec
+
+    class New(Resource, **keywords, version="v1", storage=True):
+        spec: Spec
+
+    def declare(operator):
+        operator.converter(Old, New)(upgrade)
+        operator.converter(New, Old)(downgrade)
+        for name in ("kept", "removed"):
+            operator.validator(New, name=name)(lambda obj, request: None)
+
+    def install(flags, *objects):
+        done = kubectl("apply", *flags, obj={"apiVersion": "v1", "kind": "List", "items": objects})
+        assert done.returncode == 0, done.stderr
+
+    def manifests(plan):
+        return [*crds_of(plan), *configurations(plan, kube.namespace)]
+
+    with serving(
+        control_plane, kube.namespace, declare, lambda plan: install(before, *manifests(plan))
+    ) as plan:
+        crd, hooks = manifests(plan)
+        path = f"{CRDS}/{crd['metadata']['name']}"
+        install(before, crd)
+        assert kube.request("GET", path)["spec"]["conversion"]["webhook"]["clientConfig"][
+            "caBundle"
+        ]
+
+        install(after, crd_for(New), hooks | {"webhooks": hooks["webhooks"][:1]})
+        assert kube.request("GET", path)["spec"]["conversion"] == {"strategy": "None"}
+        place = (f"{hooks['apiVersion']}/{hooks['kind']}", hooks["metadata"]["name"])
+        assert len(kube.get(*place)["webhooks"]) == 1
+    kube.delete(*place)
