@@ -15,9 +15,9 @@ from rayconcile.kube.kinds import Endpoint, Kind, Object
 from rayconcile.watch.reflector import METADATA_LIST
 from rayconcile.webhook.installed import find_crd
 
-_AT_ONCE = 8
-_MOST_FAILURES = 20
-_retried = tenacity.retry(
+AT_ONCE = 8
+MOST_FAILURES = 20
+retried = tenacity.retry(
     retry=tenacity.retry_if_exception(
         lambda error: isinstance(error, ApiError) and error.status in (0, 401, 409, 429, 503, 504)
     ),
@@ -41,9 +41,9 @@ class Migration:
         lasting = {*served} - {*self.older, *deprecated} | {self.storage}
         self._lasting = {f"{spec['group']}/{version}" for version in lasting}
         version = self.storage if self.storage in served else served[0]
-        kind = Kind(spec["group"], version, spec["names"]["kind"])
+        self.kind = Kind(spec["group"], version, spec["names"]["kind"])
         self._endpoint = Endpoint(
-            kind, spec["names"]["plural"], spec["scope"] == "Namespaced", True
+            self.kind, spec["names"]["plural"], spec["scope"] == "Namespaced", True
         )
 
     @classmethod
@@ -72,13 +72,13 @@ class Migration:
                     # A kind that is no longer served answers 404 too, but names no object.
                     if error.status != 404 or name not in error.message:
                         failures.append(f"{'/'.join(filter(None, (namespace, name)))}: {error}")
-                        if len(failures) >= _MOST_FAILURES:
+                        if len(failures) >= MOST_FAILURES:
                             return
                         continue
                 done += 1
                 progress(done, len(places))
 
-        await asyncio.gather(*(work() for _ in range(_AT_ONCE)))
+        await asyncio.gather(*(work() for _ in range(AT_ONCE)))
         if failures:
             heading = (
                 f"{len(places) - done} of {len(places)} {self.name} were not rewritten, so "
@@ -88,10 +88,10 @@ class Migration:
         if self.older:
             await self._trim()
 
-    @_retried
+    @retried
     async def _storage_is_in_use(self) -> None:
         """The server goes on writing the old version for a moment after a CRD changes."""
-        kind = self._endpoint.kind
+        kind = self.kind
         digest = hashlib.sha256(f"{kind.group}/{self.storage}/{kind.name}".encode()).digest()
         expected = base64.b64encode(digest[:8]).decode()
         for entry in (await self._client.read(kind.root))["resources"]:
@@ -101,7 +101,7 @@ class Migration:
             ):
                 raise ApiError(409, "Conflict", f"the server does not store {self.storage} yet")
 
-    @_retried
+    @retried
     async def _rewrite(self, path: str, listed: list[Object]) -> None:
         """Even an empty patch makes the server store an object again, if its version is old.
 
@@ -114,19 +114,15 @@ class Migration:
 
     def _patch_for(self, meta: Object) -> Object:
         """A server-side apply fails for good on managedFields that name a version that is gone."""
-        entries, group = meta.get("managedFields") or (), self._endpoint.kind.group
+        entries, group = meta.get("managedFields") or (), self.kind.group
         if all(entry.get("apiVersion") in self._lasting for entry in entries):
             return {}
-        merged: dict[tuple[Any, ...], Object] = {}
-        for entry in entries:
-            if entry.get("apiVersion") not in self._lasting:
-                entry = entry | {"apiVersion": f"{group}/{self.storage}"}
-            key = tuple(map(entry.get, ("manager", "operation", "subresource", "apiVersion")))
-            merged[key] = _union(merged.get(key, {}), entry)
-        fields = {"resourceVersion": meta["resourceVersion"], "managedFields": [*merged.values()]}
+        stored = {"apiVersion": f"{group}/{self.storage}"}
+        moved = (one if one.get("apiVersion") in self._lasting else one | stored for one in entries)
+        fields = {"resourceVersion": meta["resourceVersion"], "managedFields": merged(moved)}
         return {"metadata": fields}
 
-    @_retried
+    @retried
     async def _trim(self) -> None:
         crd = await self._client.read(self._path)
         stored = set(crd["status"]["storedVersions"])
@@ -138,6 +134,15 @@ class Migration:
 
     async def _patch(self, path: str, patch: Any) -> None:
         await self._client.request("PATCH", path, patch, content_type=MERGE_PATCH)
+
+
+def merged(entries: Iterable[Object]) -> list[Object]:
+    """As `managedFields`, with one entry for each manager."""
+    found: dict[tuple[Any, ...], Object] = {}
+    for entry in entries:
+        key = tuple(map(entry.get, ("manager", "operation", "subresource", "apiVersion")))
+        found[key] = _union(found.get(key, {}), entry)
+    return [*found.values()]
 
 
 def _storage(crd: Object) -> str:
