@@ -16,6 +16,7 @@ from rayconcile.observe.snapshot import ObjectSnapshot, ReplicaSnapshot
 
 
 class Observed(Protocol):
+    def faults(self) -> list[str]: ...
     async def snapshot(self) -> ReplicaSnapshot: ...
     async def explain(self, namespace: str | None, name: str) -> list[ObjectSnapshot]: ...
 
@@ -33,13 +34,10 @@ def listen(host: str, port: int, what: str = "HTTP", option: str = "--http-port"
 
 def routes(replica: Observed, more_metrics: Callable[[], bytes] = bytes) -> list[web.RouteDef]:
     async def healthz(request: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
+        return _verdict(replica.faults())
 
     async def readyz(request: web.Request) -> web.Response:
-        problems = (await replica.snapshot()).problems
-        return web.Response(
-            status=503 if problems else 200, text="\n".join(problems or ["ok"]) + "\n"
-        )
+        return _verdict((await replica.snapshot()).problems)
 
     async def metrics(request: web.Request) -> web.Response:
         body = exposition(await replica.snapshot()) + more_metrics()
@@ -71,6 +69,10 @@ async def serving(
         yield
     finally:
         await runner.cleanup()
+
+
+def _verdict(problems: list[str]) -> web.Response:
+    return web.Response(status=503 if problems else 200, text="\n".join(problems or ["ok"]) + "\n")
 
 
 def _json(value: object) -> web.Response:

@@ -27,6 +27,10 @@ class Parts:
         if self.controllers:
             await self.controllers.drain()
 
+    def faults(self) -> list[str]:
+        """The reasons to replace this replica."""
+        return self.webhooks.faults if self.webhooks else []
+
     async def snapshot(self) -> ReplicaSnapshot:
         if self.controllers:
             snapshot = await self.controllers.snapshot()

@@ -50,7 +50,7 @@ class Admitter:
         self.spec = spec
         self._model = plan.model_checked_by(spec) if spec.role == "validator" else spec.model
         self._reader, self._state = reader, state
-        self._caller = Caller(spec.title, min(spec.timeout, SERVER_PATIENCE - 0.5))
+        self.caller = Caller(spec.title, min(spec.timeout, SERVER_PATIENCE - 0.5))
         self._log = RunLog(log, {"controller": spec.name})
 
     async def decide(self, request: AdmissionRequest) -> Decision:
@@ -87,9 +87,9 @@ class Admitter:
         mutating = spec.role == "mutator"
         obj: Any = typed if spec.model else codec.loads(codec.dumps(sent)) if mutating else sent
         before = obj.to_wire() if mutating and spec.model else sent
-        admission = self._admission(request, warnings, await self._caller.call(self._state))
+        admission = self._admission(request, warnings, await self.caller.call(self._state))
         try:
-            result = await self._caller.call(spec.handler, obj, admission)
+            result = await self.caller.call(spec.handler, obj, admission)
         except Failure as failure:
             # Mutators run before any validation, and the sender can mend only the object.
             refuses = mutating and spec.failure_policy == "Fail"

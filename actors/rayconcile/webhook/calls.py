@@ -1,19 +1,15 @@
 """Calls the author's code so that a slow or failing call affects no other."""
 
 import asyncio
-import contextvars
 import inspect
 import logging
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from typing import Any
 
 from rayconcile.api.admission import Denied
 from rayconcile.observe.logs import authors_traceback
-
-_MOST_THREADS = 256
-"""For one webhook. A thread cannot be ended, so a handler that hangs would gather them for ever."""
+from rayconcile.webhook.threads import NoThreadError, Outcome, Threads
 
 log = logging.getLogger("rayconcile")
 
@@ -35,7 +31,7 @@ class Caller:
 
     def __init__(self, title: str, timeout: float) -> None:
         self._title, self._timeout = title, timeout
-        self._threads = threading.Semaphore(_MOST_THREADS)
+        self.threads = Threads(title)
 
     async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """The function's result. Raises `Denied` or `Failure`."""
@@ -53,36 +49,17 @@ class Caller:
             raise error
         raise failure_of(self._title, error)
 
-    async def _outcome(
-        self, function: Callable[..., Any], arguments: tuple[Any, ...]
-    ) -> tuple[Any, BaseException | None]:
+    async def _outcome(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Outcome:
         try:
             if inspect.iscoroutinefunction(function):
                 return await function(*arguments), None
-            result, error = await self._in_thread(lambda: function(*arguments))
+            result, error = await self.threads.run(lambda: function(*arguments))
             # A plain decorator may hide an async function.
             return await result if inspect.isawaitable(result) else result, error
+        except NoThreadError as error:
+            return None, Failure(str(error))
         except BaseException as error:
             return None, error
-
-    def _in_thread(
-        self, function: Callable[[], Any]
-    ) -> asyncio.Future[tuple[Any, BaseException | None]]:
-        if not self._threads.acquire(blocking=False):
-            raise Failure(f"{self._title} has {_MOST_THREADS} calls that have not returned")
-        ended: Future[tuple[Any, BaseException | None]] = Future()
-        ended.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                ended.set_result((function(), None))
-            except BaseException as error:
-                ended.set_result((None, error))
-            self._threads.release()
-
-        # Not a pool's thread, which would keep the process from exiting while it hangs.
-        threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
-        return asyncio.wrap_future(ended)
 
 
 def failure_of(title: str, error: BaseException) -> Failure:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -24,17 +24,19 @@ from rayconcile.reconcile.lifespan import Lifespan
 from rayconcile.webhook.admission import Admitter
 from rayconcile.webhook.calls import Caller, Failure
 from rayconcile.webhook.conversion import Conversions
+from rayconcile.webhook.drain import Drain
 from rayconcile.webhook.metrics import Metrics
 from rayconcile.webhook.names import CONVERSION_PATH
 from rayconcile.webhook.reader import LiveReader
 from rayconcile.webhook.reviews import AdmissionRequest, ConversionRequest, kind_in
 from rayconcile.webhook.rotation import Schedule
+from rayconcile.webhook.threads import LoopThreads, Threads
 from rayconcile.webhook.tls import ServerTls
 
 R = TypeVar("R", bound=BaseModel)
 
-_LARGEST_ADMISSION = 8 * 2**20
-"""Two objects of the API server's own limit, 3 MiB, and what goes with them."""
+_LARGEST_ADMISSION = (2 * 3 * 6 + 4) * 2**20
+"""Two objects of the API server's limit, 3 MiB, and a margin. Its JSON has six bytes for `<`."""
 _LARGEST_CONVERSION = 256 * 2**20
 """A whole list comes in one request."""
 _READ_WITHIN = 10
@@ -47,10 +49,16 @@ class Webhooks:
     renewing: asyncio.Task[None]
     """It ends only by a fault, after which the replica should stop."""
     lifespan: Lifespan
+    threads: Sequence[Threads | LoopThreads]
+
+    @property
+    def faults(self) -> list[str]:
+        """The problems that a new process would not have."""
+        return [problem for one in self.threads if (problem := one.problem)]
 
     @property
     def problems(self) -> list[str]:
-        return [*self.tls.problems, *filter(None, [self.lifespan.problem])]
+        return [*self.tls.problems, *filter(None, [self.lifespan.problem]), *self.faults]
 
 
 @contextlib.asynccontextmanager
@@ -60,7 +68,7 @@ async def serving_webhooks(
     listener: socket.socket,
     schedule: Schedule | None = None,
 ) -> AsyncIterator[Webhooks]:
-    """On leaving, requests under way are answered first."""
+    """On leaving, it goes on answering until the API server has stopped calling."""
     async with contextlib.AsyncExitStack() as cleanup:
         client, metrics = Client(credentials), Metrics()
         cleanup.push_async_callback(client.close)
@@ -70,27 +78,32 @@ async def serving_webhooks(
         lifespan = Lifespan(plan.lifespans if plan.admissions else ())
         lifespan.start()
         cleanup.push_async_callback(lifespan.close)
-        webhooks = Webhooks(tls, metrics, renewing, lifespan)
+        admitters = [Admitter(plan, s, LiveReader(client), lifespan.state) for s in plan.admissions]
+        converting = Caller("conversion", SERVER_PATIENCE - 1)
+        shared, drain = LoopThreads(), Drain()
+        cleanup.callback(asyncio.create_task(shared.watch()).cancel)
+        threads = [converting.threads, *(one.caller.threads for one in admitters)]
+        webhooks = Webhooks(tls, metrics, renewing, lifespan, [shared, *threads])
 
         async def readyz(request: web.Request) -> web.Response:
-            lines = "\n".join(webhooks.problems)
+            lines = "stopping" if drain.has_begun else "\n".join(webhooks.problems)
             return web.Response(status=503 if lines else 200, text=f"{lines or 'ok'}\n")
 
-        application = web.Application()
+        application = web.Application(middlewares=[drain.middleware])
         application.router.add_get("/readyz", readyz)
-        for spec in plan.admissions:
-            answer = _admission(Admitter(plan, spec, LiveReader(client), lifespan.state), metrics)
-            application.router.add_post(spec.path, _measured(spec.path, answer, metrics))
+        for admitter in admitters:
+            path, answer = admitter.spec.path, _admission(admitter, metrics)
+            application.router.add_post(path, _measured(path, answer, metrics))
         if plan.converters:
-            answer = _conversion(Conversions(plan), metrics)
+            answer = _conversion(Conversions(plan), converting, metrics)
             application.router.add_post(
                 CONVERSION_PATH, _measured(CONVERSION_PATH, answer, metrics)
             )
-        patience = max((spec.timeout for spec in plan.admissions), default=_READ_WITHIN)
-        runner = web.AppRunner(application, access_log=None, shutdown_timeout=patience)
+        runner = web.AppRunner(application, access_log=None, shutdown_timeout=SERVER_PATIENCE)
         await runner.setup()
         cleanup.push_async_callback(runner.cleanup)
         await web.SockSite(runner, listener, ssl_context=tls.context).start()
+        cleanup.push_async_callback(drain.wait)
         yield webhooks
 
 
@@ -113,10 +126,8 @@ def _admission(admitter: Admitter, metrics: Metrics) -> Callable[[web.Request], 
 
 
 def _conversion(
-    conversions: Conversions, metrics: Metrics
+    conversions: Conversions, caller: Caller, metrics: Metrics
 ) -> Callable[[web.Request], Awaitable[Object]]:
-    caller = Caller("conversion", SERVER_PATIENCE - 1)
-
     async def answer(http: web.Request) -> Object:
         request = await _read(http, "ConversionReview", ConversionRequest, _LARGEST_CONVERSION)
         response: Object = {"uid": request.uid, "result": {"status": "Success"}}
