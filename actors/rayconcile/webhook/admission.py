@@ -15,7 +15,8 @@ from rayconcile.kube.kinds import Object
 from rayconcile.model.resource import InvalidObjectError, Resource
 from rayconcile.observe.logs import RunLog, Subject, subject
 from rayconcile.webhook.calls import Caller, Failure, bridge_to, failure_of
-from rayconcile.webhook.patch import carry_over, json_patch, same
+from rayconcile.webhook.changes import carry_over
+from rayconcile.webhook.patch import json_patch, same
 from rayconcile.webhook.reviews import AdmissionRequest
 
 log = logging.getLogger("rayconcile")
@@ -99,7 +100,10 @@ class Admitter:
             raise Failure(f"{spec.title} returned a {type(result).__name__}; it must {remedy}")
         if not mutating:
             return sent
-        changed: Object = carry_over(sent, before, obj.to_wire() if spec.model else obj)
+        model, after = spec.model, obj.to_wire() if spec.model else obj
+        changed: Object = carry_over(
+            sent, before, after, lambda other: _read(model, other)[0].to_wire() if model else other
+        )
         return changed
 
     def _admission(

@@ -2,17 +2,20 @@
 
 import copy
 from datetime import timedelta
+from typing import Annotated
+from uuid import uuid4
 
 import jsonpatch
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic import BaseModel
+from pydantic import AfterValidator, AnyHttpUrl, BaseModel, Field, create_model
 
 from rayconcile import Operator, RayconcileError, Resource
 from rayconcile.kube import codec
 from rayconcile.testing import admit
-from rayconcile.webhook.patch import carry_over, json_patch
+from rayconcile.webhook.changes import carry_over
+from rayconcile.webhook.patch import json_patch
 
 
 class Port(BaseModel, frozen=True):
@@ -110,3 +113,82 @@ VALUES = st.recursive(
 def test_another_library_gets_the_mutators_object_from_the_patch(sent, after):
     patch = list(json_patch(sent, carry_over(sent, sent, after)))
     assert jsonpatch.apply_patch(copy.deepcopy(sent), patch) == after
+
+
+class Hook(BaseModel, frozen=True):
+    url: AnyHttpUrl
+    retries: int = 3
+
+
+class Named(BaseModel):
+    name: str
+    url: AnyHttpUrl
+    mirrors: list[AnyHttpUrl] = []
+    retries: int = 3
+    salt: str = Field(default_factory=lambda: uuid4().hex)
+
+
+def hooked(annotation, sent, change):
+    """The list as it is stored, after `change` has been given the model's."""
+    keywords = {"group": "mutation.example.com", "version": "v1"}
+    spec = create_model("Spec", hooks=annotation)
+    kind = create_model("Route", __base__=Resource, __cls_kwargs__=keywords, spec=spec)
+    verdict = mutated(lambda obj: change(obj.spec.hooks) and None, kind, hooks=sent)
+    return verdict.object["spec"]["hooks"]
+
+
+A, B, C = ({"url": f"https://{host}.example.com"} for host in "abc")
+ADDED, NEW = Hook(url="https://new.example.com"), {"url": "https://new.example.com/", "retries": 3}
+SORTED = AfterValidator(lambda hooks: sorted(hooks, key=lambda hook: str(hook.url)))
+UNIQUE = AfterValidator(lambda hooks: list(dict.fromkeys(hooks)))
+ACTIVE = AfterValidator(lambda hooks: [hook for hook in hooks if hook.retries])
+
+
+def insert_and_change(hooks):
+    hooks[1] = Hook(url=hooks[1].url, retries=5)
+    hooks.insert(0, ADDED)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "sent", "change", "stored"),
+    [
+        (list[Hook], [B, A], lambda hooks: hooks.append(ADDED), [B, A, NEW]),
+        (list[Hook], [B, A], lambda hooks: hooks.pop(0), [A]),
+        (list[Hook], [B, A], list.reverse, [A, B]),
+        (list[Hook], [B, A], insert_and_change, [NEW, B, A | {"retries": 5}]),
+        (list[Hook], [A, A | {"retries": 3}], lambda hooks: hooks.append(ADDED), [..., NEW]),
+        (Annotated[list[Hook], Field(min_length=2)], [B, A], lambda h: h.append(ADDED), [..., NEW]),
+        (list[AnyHttpUrl], [A["url"]], lambda urls: urls.append(ADDED.url), [..., NEW["url"]]),
+        (list[list[Hook]], [[B], [A]], lambda rows: rows[1].append(ADDED), [[B], [A, NEW]]),
+        (set[Hook], [C, A, B], lambda hooks: hooks.add(ADDED), [..., NEW]),
+        (set[Hook], [C, A, B], lambda hooks: hooks.remove(Hook(**A)), [C, B]),
+        (Annotated[list[Hook], SORTED], [C, A, B], lambda hooks: hooks.pop(0), [C, B]),
+        (Annotated[list[Hook], UNIQUE], [B, B, A], lambda hooks: hooks.append(ADDED), [..., NEW]),
+        (Annotated[list[Hook], UNIQUE], [B, B, A], lambda hooks: hooks.pop(0), [A]),
+        (Annotated[list[Hook], UNIQUE], [B, B, A], lambda h: h.insert(0, ADDED), [NEW, B, B, A]),
+        (
+            Annotated[list[Hook], ACTIVE],
+            [B | {"retries": 0}],
+            lambda h: h.append(ADDED),
+            [..., NEW],
+        ),
+    ],
+)
+def test_items_that_a_mutator_does_not_touch_stay_as_they_were_sent(
+    annotation, sent, change, stored
+):
+    expected = [*sent, *stored[1:]] if stored[0] is ... else stored
+    assert hooked(annotation, sent, change) == expected
+
+
+def test_the_untouched_fields_of_a_changed_item_stay_as_they_were_sent():
+    def change(hooks):
+        hooks[0].name = "renamed"
+        hooks[1].mirrors.append(ADDED.url)
+        hooks.reverse()
+
+    sent = [A | {"name": "a"}, B | {"name": "b", "mirrors": [C["url"]]}]
+    assert hooked(list[Named], sent, change) == [
+        B | {"name": "b", "mirrors": [C["url"], NEW["url"]]},
+        A | {"name": "renamed"},
+    ]
