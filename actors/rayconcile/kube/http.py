@@ -68,7 +68,8 @@ class Connection(asyncio.Protocol):
         """What has arrived of a streamed body. It is empty at the body's end."""
         response = self.response
         if not response.body and not response.complete:
-            self.transport.resume_reading()
+            if self._failure is None:
+                self.transport.resume_reading()
             await self._wait(timeout)
         data, response.body, self._unread = b"".join(response.body), [], 0
         return data
@@ -122,6 +123,9 @@ class Connection(asyncio.Protocol):
         if response.status and not framed and exc is None:
             self.on_message_complete()
         self.close(ConnectionError(f"the connection dropped{f': {exc}' if exc else ''}"))
+        # Cycles pass through this object: by its parser, and by each traceback of its failure.
+        # They must not keep the transport, with its TLS buffers, until a full garbage collection.
+        del self.transport, self._parser
 
     def data_received(self, data: bytes) -> None:
         if self.response.complete:

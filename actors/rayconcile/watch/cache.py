@@ -1,9 +1,7 @@
 """Answers `ctx.cache` from a kind's watches."""
 
-import asyncio
-import contextlib
 import re
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rayconcile.errors import ConfigError, RayconcileError
@@ -13,12 +11,10 @@ from rayconcile.kube.selectors import LabelSelector
 from rayconcile.watch.feed import Query
 from rayconcile.watch.index import labels_of, owners_of
 from rayconcile.watch.informer import Informer
-from rayconcile.watch.reflector import Reflector
 from rayconcile.watch.store import Record, is_covered, is_older
 from rayconcile.watch.written import Written
 
 _BY_NAME = re.compile(r"metadata\.name==?([^,]+)")
-_LONGEST_WAIT = 60.0
 
 
 @dataclass(frozen=True)
@@ -39,23 +35,27 @@ class PartialCacheError(RayconcileError):
     """The reader must ask the server, as when this replica holds only some shards' objects."""
 
 
-async def read_child(
-    read: CacheRead, informer: Informer, until: Callable[[Callable[[], bool]], Awaitable[None]]
-) -> list[bytes]:
+class UnselectedError(ConfigError):
+    """The namespace does not match `namespace_selector` now, though it may have a moment ago."""
+
+
+async def read_child(read: CacheRead, informer: Informer, until: object = None) -> list[bytes]:
     listed = all(one.has_listed for one in informer.serving(read.namespace))
     if informer.problem or not listed or not _covers(informer, read):
         raise PartialCacheError(str(read.kind))
-    return await read_cache(read, [informer], until)
+    try:
+        return await read_cache(read, [informer])
+    except UnselectedError:
+        raise PartialCacheError(str(read.kind)) from None
 
 
 async def read_cache(
-    read: CacheRead,
-    informers: Sequence[Informer],
-    until: Callable[[Callable[[], bool]], Awaitable[None]],
+    read: CacheRead, informers: Sequence[Informer], until: object = None
 ) -> list[bytes]:
     """A watch that fetched metadata alone starts to fetch bodies at its first read."""
     covering = [informer for informer in informers if _covers(informer, read)]
     if not covering:
+        _check_selected(informers, read)
         what = f"{read.kind} {read.name or ''}".rstrip()
         where = f" in namespace {read.namespace}" if read.namespace else ""
         raise ConfigError(
@@ -69,7 +69,9 @@ async def read_cache(
             raise PartialCacheError(str(read.kind))
     # A run's own watches are synced. Another controller's may never be.
     covering = [informer for informer in covering if informer.feed.synced] or covering
-    await _wait_for_lists(covering, read, until)
+    for informer in () if read.owner else covering:
+        informer.fetch_bodies()
+        await informer.wait_listed(read.namespace)
     # First: a write that a watch shows only while this read pauses may be missing from its records.
     unshown = _unshown(covering, read)
     newest: dict[tuple[str, str], Record] = {}
@@ -86,6 +88,8 @@ async def read_cache(
                 later = informer.feed.store.find(record.key)
                 if later is not None and _is_asked(informer, later.unpack(), read):
                     newest[record.key[:2]] = later
+    # A namespace that left during the read took its objects out of the store.
+    _check_selected(covering, read)
     _overlay(newest, unshown, covering, read)
     if (
         read.name
@@ -111,30 +115,13 @@ def is_shown(written: Written, informers: Iterable[Informer]) -> bool:
     return written.kind is not None and all(_has_reached(one, written) for one in watches)
 
 
-async def _wait_for_lists(
-    covering: Sequence[Informer],
-    read: CacheRead,
-    until: Callable[[Callable[[], bool]], Awaitable[None]],
-) -> None:
-    def unready() -> list[Reflector]:
-        return [
-            reflector
-            for informer in covering
-            for reflector in informer.serving(read.namespace)
-            if not (reflector.has_listed and (reflector.has_bodies or read.owner))
-            # A list of every namespace goes without those that are forbidden.
-            and not (reflector.forbidden and reflector.namespace and read.namespace is None)
-        ]
-
-    for informer in () if read.owner else covering:
-        informer.fetch_bodies()
-    if unready():
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LONGEST_WAIT):
-                await until(lambda: not unready() or any(one.problem for one in unready()))
-    if late := unready():
-        problem = next(filter(None, (one.problem for one in late)), "its list has yet to arrive")
-        raise RayconcileError(f"ctx.cache cannot read {read.kind}: {problem}")
+def _check_selected(informers: Iterable[Informer], read: CacheRead) -> None:
+    watches = (one for one in informers if one.feed.query.kind == read.kind)
+    if any(one.is_unselected(read.namespace) for one in watches):
+        raise UnselectedError(
+            f"namespace {read.namespace} does not match namespace_selector, so no watch covers its "
+            f"{read.kind} for ctx.cache; read it live with ctx.get or ctx.list"
+        )
 
 
 async def _matches(informer: Informer, read: CacheRead) -> list[Record]:

@@ -1,19 +1,27 @@
 """One feed, and the watches that fill it: a single one, or one for each namespace."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Callable
 
 from rayconcile.clock import Clock
+from rayconcile.errors import RayconcileError
 from rayconcile.kube.client import Client
 from rayconcile.watch.feed import Feed
 from rayconcile.watch.index import Indexes
 from rayconcile.watch.namespaces import Namespaces
-from rayconcile.watch.reflector import Reflector
+from rayconcile.watch.reflector import Reflector, ScopeChangedError
+
+_LONGEST_WAIT = 60.0
+"""For a watch that may never start, as when an author's watcher stands in its place."""
 
 
 class Informer:
-    """A namespace that cannot be watched is reported, and holds up no other."""
+    """A namespace that cannot be watched is reported, and holds up no other.
+
+    Each watch reports its own changes of state, so no event and no run visits every namespace.
+    """
 
     def __init__(
         self,
@@ -25,12 +33,16 @@ class Informer:
         clock: Clock,
     ) -> None:
         self.feed, self.indexes = feed, Indexes(feed)
-        self._reflector = functools.partial(Reflector, client, feed, watch_timeout, clock)
+        self._reflector = functools.partial(
+            Reflector, client, feed, watch_timeout, clock, on_state=self._note
+        )
         self._whole = self._reflector(None)
         self._namespaces = namespaces if feed.query.namespace is None else None
         self._parts: dict[str, Reflector] | None = None
-        self._news = asyncio.Event()
-        self._on_state, feed.on_state = on_state, self._state_changed
+        self._listing: dict[Reflector, asyncio.Event] = {}
+        """The watches that a read must wait for. Each event is set when that wait is over."""
+        self._broken: dict[Reflector, str] = {}
+        self._on_state, feed.on_state = on_state, self._feed_changed
 
     @property
     def reflectors(self) -> list[Reflector]:
@@ -42,20 +54,25 @@ class Informer:
 
     @property
     def problem(self) -> str | None:
-        problems = [one.problem for one in self.reflectors if one.problem]
-        problems += self._namespaces.problems if self._namespaces else ()
-        more = f" (and {len(problems) - 1} more)" if problems[1:] else ""
-        return problems[0] + more if problems else None
+        others = self._namespaces.problems if self._namespaces and self.is_namespaced else []
+        if not (count := len(self._broken) + len(others)):
+            return None
+        first = next(iter(self._broken.values() or others))
+        return first if count == 1 else f"{first} (and {count - 1} more)"
 
     @property
     def cut_off(self) -> bool:
-        return any(one.cut_off for one in self._all())
+        return any(one.cut_off for one in (*self._broken, *self._selector()))
 
     @property
     def is_ready(self) -> bool:
-        allowed = [one for one in self._all() if not one.forbidden or one.namespace is None]
-        served = not self.reflectors or not all(one.forbidden for one in self.reflectors)
-        return self.feed.synced and served and all(one.is_ready for one in allowed)
+        """A namespace that was just selected, and is still being listed, is no fault."""
+        if self._parts is None:
+            sound = self._whole.is_ready
+        else:
+            served = not self._parts or len(self._broken) < len(self._parts)
+            sound = served and all(one.forbidden for one in self._broken)
+        return self.feed.synced and sound and all(one.is_ready for one in self._selector())
 
     def serving(self, namespace: str | None) -> list[Reflector]:
         """The watches that hold that namespace's objects, or with `None`, anyone's."""
@@ -63,11 +80,35 @@ class Informer:
             return self.reflectors
         return [self._parts[namespace]] if namespace in self._parts else []
 
+    def is_unselected(self, namespace: str | None) -> bool:
+        """Whether `namespace_selector` is why no watch holds that namespace's objects."""
+        return bool(namespace and self._selector() and not self.serving(namespace))
+
     def fetch_bodies(self) -> None:
         """Stop fetching metadata alone."""
-        self.feed.bodies = True
-        for reflector in self.reflectors:
-            reflector.follow_feed()
+        if not self.feed.bodies:
+            self.feed.bodies = True
+            for reflector in self.reflectors:
+                reflector.follow_feed()
+                self._note(reflector)
+
+    async def wait_listed(self, namespace: str | None) -> None:
+        """Until the store has that namespace, or with `None`, all that are selected by now."""
+        if self._parts is None and not self._whole.is_current:
+            self._note(self._whole)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_LONGEST_WAIT):
+                    await self._until_listed(self._whole)
+        whole = self._parts is None
+        if not whole:
+            for reflector in self.serving(namespace) if namespace else list(self._listing):
+                await self._until_listed(reflector)
+        for one in self.serving(namespace) if namespace or whole else self._broken:
+            # A list of every namespace goes without those that are forbidden.
+            excused = one.forbidden and not (namespace or whole)
+            if not one.is_current and not excused:
+                problem = one.problem or "its list has yet to arrive"
+                raise RayconcileError(f"ctx.cache cannot read {self.feed.query.kind}: {problem}")
 
     async def evict(self) -> None:
         for reflector in self.reflectors:
@@ -78,32 +119,74 @@ class Informer:
         await asyncio.gather(*(reflector.fill() for reflector in self.reflectors))
 
     async def run(self) -> None:
-        if self._namespaces is None or not (await self._whole.discover()).namespaced:
-            self._namespaces = None
+        if self._namespaces is None:
             return await self._whole.run()
-        self._namespaces.listeners.append(self._news.set)
+        while True:
+            try:
+                if (await self._whole.discover()).namespaced:
+                    await self._follow(self._namespaces)
+                else:
+                    await self._whole.run(namespaced=False)
+            except* ScopeChangedError:
+                # Only a new CRD can have another scope, and the old one took its objects along.
+                await self.feed.replace(())
+                for reflector in self.reflectors:
+                    self._forget(reflector)
+                self._whole, self._parts = self._reflector(None), None
+
+    async def _follow(self, namespaces: Namespaces) -> None:
+        """Keep one watch for each namespace."""
         tasks: dict[str, asyncio.Task[None]] = {}
-        async with asyncio.TaskGroup() as group:
-            while True:
-                self._news.clear()
-                if (names := self._namespaces.names) is not None:
-                    self._parts = parts = self._parts or {}
-                    for name in (name for name in names if name not in parts):
-                        parts[name] = self._reflector(name)
-                        tasks[name] = group.create_task(parts[name].run())
-                    for name in parts.keys() - names:
+        async with (
+            asyncio.TaskGroup() as group,
+            contextlib.aclosing(namespaces.changes()) as changes,
+        ):
+            async for names in changes:
+                if self._parts is None:
+                    self._parts = {}
+                    self._forget(self._whole)
+                for name in names:
+                    if name in namespaces and name not in tasks:
+                        self._parts[name] = self._reflector(name)
+                        self._listing[self._parts[name]] = asyncio.Event()
+                        tasks[name] = group.create_task(self._parts[name].run(namespaced=True))
+                for name in names:
+                    if name not in namespaces and name in tasks:
                         tasks[name].cancel()
                         await asyncio.wait([tasks.pop(name)])
-                        del parts[name]
+                        self._forget(self._parts.pop(name))
                         await self.feed.replace((), name)
-                self._state_changed()
-                await self._news.wait()
+                self._announce()
 
-    def _all(self) -> list[Reflector]:
-        selector = self._namespaces and self._namespaces.reflector
-        return [*self.reflectors, selector] if selector else self.reflectors
+    async def _until_listed(self, reflector: Reflector) -> None:
+        if (listed := self._listing.get(reflector)) is not None:
+            await listed.wait()
 
-    def _state_changed(self) -> None:
-        if self._parts is not None and not self.feed.synced:
-            self.feed.synced = all(one.lists or one.problem for one in self._parts.values())
+    def _selector(self) -> list[Reflector]:
+        selector = self._namespaces and self.is_namespaced and self._namespaces.reflector
+        return [selector] if selector else []
+
+    def _feed_changed(self) -> None:
+        """An author's watcher tells the feed alone that it has listed."""
+        if self._parts is None:
+            self._note(self._whole)
+
+    def _note(self, reflector: Reflector) -> None:
+        if reflector.problem is None:
+            self._broken.pop(reflector, None)
+        else:
+            self._broken[reflector] = reflector.problem
+        if not (reflector.problem or reflector.is_current):
+            self._listing.setdefault(reflector, asyncio.Event())
+        elif reflector in self._listing:
+            self._listing.pop(reflector).set()
+        self._announce()
+
+    def _forget(self, reflector: Reflector) -> None:
+        self._broken.pop(reflector, None)
+        if reflector in self._listing:
+            self._listing.pop(reflector).set()
+
+    def _announce(self) -> None:
+        self.feed.synced |= self._parts is not None and not self._listing
         self._on_state()

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Iterable
 
 from rayconcile.api.settings import Settings
 from rayconcile.clock import Clock
@@ -22,24 +22,42 @@ class Namespaces:
     """A fixed list, or those that match a selector at each moment."""
 
     def __init__(self, client: Client, settings: Settings, slicer: Slicer, clock: Clock) -> None:
-        self.listeners: list[Callable[[], None]] = []
-        self._client, self._listed = client, settings.named_namespaces
+        self._listeners: list[Callable[[Iterable[str]], None]] = []
+        self._client, self._listed = client, dict.fromkeys(settings.named_namespaces)
         self._missing: list[str] = []
         self.reflector: Reflector | None = None
         if settings.namespace_selector is not None:
             query = Query(Kind("", "v1", "Namespace"), None, settings.namespace_selector)
             feed = Feed(query, slicer, bodies=False)
-            feed.listeners.append(lambda change: self._announce())
-            feed.on_state = self._announce
+            feed.listeners.append(lambda change: self._announce([change.last.key.name]))
+            feed.on_state = lambda: self._announce(())
             self.reflector = Reflector(client, feed, settings.watch_timeout, clock)
 
-    @property
-    def names(self) -> list[str] | None:
-        """`None` until they are known."""
+    def __contains__(self, name: str) -> bool:
         if self.reflector is None:
-            return list(self._listed)
-        feed = self.reflector.feed
-        return [record.key.name for record in feed.store] if feed.synced else None
+            return name in self._listed
+        return self.reflector.feed.store.get("", name) is not None
+
+    async def changes(self) -> AsyncGenerator[list[str], None]:
+        """All names once they are known, and then each time those that may have come or gone."""
+        feed, news = self.reflector and self.reflector.feed, asyncio.Event()
+        changed = dict.fromkeys([one.key.name for one in feed.store] if feed else self._listed)
+
+        def hear(names: Iterable[str]) -> None:
+            changed.update(dict.fromkeys(names))
+            news.set()
+
+        self._listeners.append(hear)
+        try:
+            while True:
+                news.clear()
+                if feed is None or feed.synced:
+                    names = list(changed)
+                    changed.clear()
+                    yield names
+                await news.wait()
+        finally:
+            self._listeners.remove(hear)
 
     @property
     def problems(self) -> list[str]:
@@ -63,6 +81,6 @@ class Namespaces:
             return await self._client.find(f"/api/v1/namespaces/{name}") is None
         return False
 
-    def _announce(self) -> None:
-        for listener in self.listeners:
-            listener()
+    def _announce(self, names: Iterable[str]) -> None:
+        for listener in self._listeners:
+            listener(names)

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import random
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from rayconcile.clock import Clock, now
 from rayconcile.errors import ApiError, RayconcileError
@@ -23,6 +23,16 @@ _LIST_POLL = 0.05
 log = logging.getLogger("rayconcile")
 
 
+class ScopeChangedError(Exception):
+    """The kind was namespaced and is now cluster-scoped, or the reverse."""
+
+
+def _is_cancelled() -> bool:
+    """Apart, since a task that is a local of a frame in its own traceback is never freed."""
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
+
+
 class Reflector:
     """Never gives up. While it cannot watch, `problem` says why."""
 
@@ -33,11 +43,13 @@ class Reflector:
         watch_timeout: float,
         clock: Clock = now,
         namespace: str | None = None,
+        on_state: Callable[["Reflector"], None] = lambda reflector: reflector.feed.on_state(),
     ) -> None:
         """With a `namespace`, it fills that part of the feed alone."""
         self.feed, self.namespace = feed, namespace
         self.version = ""
         """The resource version up to which its part of the store is complete."""
+        self.problem: str | None = None
         self.forbidden = False
         self.endpoint: Endpoint | None = None
         self.cut_off = False
@@ -46,7 +58,8 @@ class Reflector:
         self._client, self._watch_timeout, self._clock = client, watch_timeout, clock
         self._stall = math.ceil(watch_timeout) * 1.25 + 1
         self._heard_at = clock()
-        self._problem: str | None = None
+        self._on_state = on_state
+        self._namespaced: bool | None = None
         self._version: str | None = None
         self._failures = 0
         self._broken_watches = 0
@@ -55,18 +68,12 @@ class Reflector:
         """Whether its latest list, begun or done, is stored whole."""
         self._has_bodies = False
         self._step: asyncio.Task[None] | None = None
-        self._opened = False
+        self._started = self._opened = False
 
     @property
     def age(self) -> float:
         """Seconds since the server was last heard."""
         return self._clock() - self._heard_at
-
-    @property
-    def problem(self) -> str | None:
-        if self._problem is None and self._step is not None and self.age > 2 * self._stall:
-            return f"the watch of {self.feed.query.kind} is stuck: the server has gone silent"
-        return self._problem
 
     @property
     def is_ready(self) -> bool:
@@ -77,8 +84,9 @@ class Reflector:
         return self._is_unused or self.lists > 0
 
     @property
-    def has_bodies(self) -> bool:
-        return self._is_unused or self._has_bodies
+    def is_current(self) -> bool:
+        """Whether the store has its objects, and has them whole if the feed wants that."""
+        return self._is_unused or (self.lists > 0 and self._has_bodies >= self.feed.bodies)
 
     @property
     def _fetches_bodies(self) -> bool:
@@ -87,36 +95,57 @@ class Reflector:
     @property
     def _is_unused(self) -> bool:
         """An author's watcher may fill the feed without ever running this."""
-        return self._step is None and self.namespace is None and self.feed.synced
+        return not self._started and self.namespace is None and self.feed.synced
 
     async def discover(self) -> Endpoint:
+        self._started = True
         while self.endpoint is None:
             try:
                 self.endpoint = await self._client.endpoint(self.feed.query.kind)
             except RayconcileError as error:
                 await self._recover("list", error)
-        self._problem, self.cut_off = None, False
+        self._report(None)
         return self.endpoint
 
-    async def run(self) -> None:
-        while True:
-            verb = "list" if self._version is None else "watch"
-            self._step = asyncio.create_task(self._list() if verb == "list" else self._watch())
-            try:
-                await self._step
-            except asyncio.CancelledError:
-                if (task := asyncio.current_task()) is not None and task.cancelling():
-                    raise
-            except RayconcileError as error:
-                await self._recover(verb, error)
-            except Exception as error:
-                # The watch would replay what caused this for ever. A list goes past it.
-                self._version = None
-                await self._recover(verb, ApiError(500, type(error).__name__, "a bad answer"))
+    async def run(self, namespaced: bool | None = None) -> None:
+        """Raises `ScopeChangedError` once the kind's scope is not what `namespaced` says."""
+        self._started, self._namespaced, self._heard_at = True, namespaced, self._clock()
+        self._check_silence()
+        try:
+            while True:
+                await self._take_step("list" if self._version is None else "watch")
+        finally:
+            self._silence.cancel()
+
+    async def _take_step(self, verb: str) -> None:
+        self._step = asyncio.create_task(self._list() if verb == "list" else self._watch())
+        try:
+            await self._step
+        except asyncio.CancelledError:
+            if _is_cancelled():
+                raise
+        except ScopeChangedError:
+            raise
+        except RayconcileError as error:
+            await self._recover(verb, error)
+        except Exception as error:
+            # The watch would replay what caused this for ever. A list goes past it.
+            self._version = None
+            await self._recover(verb, ApiError(500, type(error).__name__, "a bad answer"))
+        finally:
+            # An ended task holds its traceback, and through that this object: a cycle.
+            self._step = None
+
+    def _check_silence(self) -> None:
+        left = 2 * self._stall - self.age
+        if left < 0 and self.problem is None:
+            kind = self.feed.query.kind
+            self._report(f"the watch of {kind} is stuck: the server has gone silent")
+        self._silence = asyncio.get_running_loop().call_later(max(left, 1), self._check_silence)
 
     def follow_feed(self) -> None:
         """List again if the feed now wants whole objects, and this fetched metadata alone."""
-        if self._step is not None and self._bodies != self.feed.bodies:
+        if self._started and self._bodies != self.feed.bodies:
             self._bodies = self.feed.bodies
             self._list_again()
 
@@ -158,7 +187,12 @@ class Reflector:
     async def _objects(self, metadata: Object) -> AsyncIterator[Object]:
         """A whole list. `metadata` is given the list's own."""
         query = self.feed.query
-        self.endpoint = await self._client.endpoint(query.kind, fresh=True)
+        # Many namespaces' first lists share one discovery.
+        fresh = bool(self.lists or self._failures or not self.namespace)
+        endpoint = await self._client.endpoint(query.kind, fresh=fresh)
+        if self._namespaced not in (None, endpoint.namespaced):
+            raise ScopeChangedError
+        self.endpoint = endpoint
         path = self.endpoint.path(self.namespace or query.namespace)
         headers = None if self._fetches_bodies else METADATA_LIST
         async for page in self._client.pages(path, query.params, headers):
@@ -174,7 +208,7 @@ class Reflector:
         self._version = self.version = metadata["resourceVersion"]
         self._has_bodies, self._heard_at = bodies, self._clock()
         self.lists += 1
-        self.feed.on_state()
+        self._on_state(self)
 
     async def _watch(self) -> None:
         assert self.endpoint is not None and self._version is not None
@@ -209,7 +243,7 @@ class Reflector:
 
     def _heard(self) -> None:
         self._heard_at, self._failures, self._broken_watches = self._clock(), 0, 0
-        if self._problem is not None:
+        if self.problem is not None:
             self._report(None)
 
     def _typed(self, obj: Object) -> Object:
@@ -242,9 +276,9 @@ class Reflector:
         return f"cannot {verb} {query.kind}: {error}"
 
     def _report(self, problem: str | None, status: int = 200) -> None:
-        if problem is not None and problem != self._problem:
+        if problem is not None and problem != self.problem:
             log.warning("%s", problem)
-        elif problem is None and self._problem is not None:
+        elif problem is None and self.problem is not None:
             log.info("watching %s again", self.feed.query.kind)
-        self._problem, self.cut_off, self.forbidden = problem, status in (0, 401), status == 403
-        self.feed.on_state()
+        self.problem, self.cut_off, self.forbidden = problem, status in (0, 401), status == 403
+        self._on_state(self)

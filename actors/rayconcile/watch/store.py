@@ -62,6 +62,7 @@ class Store:
 
     def __init__(self) -> None:
         self._namespaces: dict[str, dict[str, Record]] = {}
+        self._count = 0
 
     def get(self, namespace: str, name: str) -> Record | None:
         names = self._namespaces.get(namespace)
@@ -78,11 +79,14 @@ class Store:
         return self._namespaces.get(namespace, {}).values()
 
     def put(self, record: Record) -> None:
-        self._namespaces.setdefault(record.key.namespace, {})[record.key.name] = record
+        names = self._namespaces.setdefault(record.key.namespace, {})
+        self._count += record.key.name not in names
+        names[record.key.name] = record
 
     def remove(self, key: Key) -> None:
         names = self._namespaces[key.namespace]
         del names[key.name]
+        self._count -= 1
         if not names:
             del self._namespaces[key.namespace]
 
@@ -90,4 +94,4 @@ class Store:
         return itertools.chain.from_iterable(map(dict.values, self._namespaces.values()))
 
     def __len__(self) -> int:
-        return sum(map(len, self._namespaces.values()))
+        return self._count

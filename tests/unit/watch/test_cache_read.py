@@ -27,7 +27,7 @@ def watch_of(*objects):
     """Its slices are spent at once, so a read pauses at nearly every object."""
     feed = Feed(Query(MAP), Slicer(itertools.count().__next__))
     feed.synced = True
-    state = SimpleNamespace(has_listed=True, has_bodies=True, version="")
+    state = SimpleNamespace(version="")
 
     def show(obj):
         feed.put(obj)
@@ -41,6 +41,8 @@ def watch_of(*objects):
         is_namespaced=True,
         serving=lambda namespace: [state],
         fetch_bodies=lambda: None,
+        wait_listed=lambda namespace: asyncio.sleep(0),
+        is_unselected=lambda namespace: False,
         show=show,
     )
 
@@ -50,7 +52,7 @@ def versions_read(watches, turns, arrives, written=()):
 
     async def scenario():
         read = CacheRead(MAP, "default", written=tuple(map(Written.of, written)))
-        task = asyncio.create_task(read_cache(read, watches, None))
+        task = asyncio.create_task(read_cache(read, watches))
         for _ in range(turns):
             await asyncio.sleep(0)
         watches[0].show(arrives)
