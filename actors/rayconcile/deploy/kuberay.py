@@ -41,6 +41,12 @@ _RAY_VARIABLES = {
 }
 
 
+def cluster_prefix(operator: str) -> str:
+    """A replica's RayCluster is named this and a number."""
+    # Not `<operator>-`: a RayJob of such a name owns the Service that the RayCluster would need.
+    return dns_name(f"{operator}-ray-")
+
+
 def kuberay_manifests(site: Installation) -> list[Object]:
     settings = site.plan.settings
     if not site.plan.controllers:
@@ -54,8 +60,7 @@ def kuberay_manifests(site: Installation) -> list[Object]:
     budget = disruption_budget(site, "ray", minAvailable=site.replicas - 1)
     manifests = [*shared_manifests(site), budget]
     for index in range(site.replicas):
-        # Not `<operator>-<index>`: a RayJob of that name owns the Service that this would need.
-        name = dns_name(f"{site.plan.name}-ray-{index}")
+        name = f"{cluster_prefix(site.plan.name)}{index}"
         head, workers = _head(site), _workers(site)
         for group in (head, *workers):
             group["template"]["metadata"]["labels"][_REPLICA_LABEL] = name

@@ -33,6 +33,11 @@ def driver_labels(plan: Plan) -> dict[str, str]:
     return {OPERATOR_LABEL: plan.name, _ROLE_LABEL: "driver"}
 
 
+def tls_secret(plan: Plan) -> str:
+    """What is mounted at `webhook_cert_dir`."""
+    return f"{plan.name}-webhook-tls"
+
+
 def manifest(site: Installation, api_version: str, kind: str, name: str, **body: object) -> Object:
     labels = {OPERATOR_LABEL: site.plan.name}
     metadata = {"name": name, "namespace": site.namespace, "labels": labels}
@@ -169,7 +174,7 @@ def _serve_webhooks(plan: Plan, template: Object) -> None:
     container["readinessProbe"]["httpGet"] = {"scheme": "HTTPS", "path": "/readyz", "port": port}
     container["lifecycle"] = {"preStop": {"sleep": {"seconds": _SECONDS_TO_LEAVE_SERVICE}}}
     if folder := plan.settings.webhook_cert_dir:
-        secret = {"secretName": f"{plan.name}-webhook-tls"}
+        secret = {"secretName": tls_secret(plan)}
         _mount(template, "webhook-tls", posixpath.join(APP_FOLDER, folder), secret=secret)
 
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from rayconcile.api.plan import Plan
 from rayconcile.api.webhooks import SERVER_PATIENCE, AdmissionSpec
 from rayconcile.deploy.catalog import endpoint_of, is_built_in
-from rayconcile.deploy.pods import driver_labels
+from rayconcile.deploy.kuberay import cluster_prefix
+from rayconcile.deploy.pods import driver_labels, tls_secret
 from rayconcile.deploy.rbac import Need, roles_for
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Endpoint, Kind, Object
@@ -26,6 +27,8 @@ _CRD_GROUP = "apiextensions.k8s.io"
 _OPERATORS = {"in": "In", "notin": "NotIn", "exists": "Exists", "!": "DoesNotExist"}
 _SYSTEM_NAMESPACES = ("kube-system", "kube-node-lease")
 """A node that cannot renew its Lease is marked unready, and then runs no new replica."""
+_KUBERAY_MAKES = ("Secret", "Service", "Endpoints", "EndpointSlice")
+"""Ray's token, and the head's Service. Unlike its pods, they get none of the operator's labels."""
 _SUBJECT = "(object == null ? oldObject : object)"
 # The server decides this itself, so that a deletion can finish while no replica answers.
 _CHANGES_MORE_THAN_FINALIZERS = " || ".join(
@@ -175,17 +178,30 @@ def _conditions(plan: Plan, namespace: str, spec: AdmissionSpec) -> Iterator[tup
     if "UPDATE" in spec.operations:
         yield "changes-more-than-finalizers", _CHANGES_MORE_THAN_FINALIZERS
     if is_built_in(spec.kind) or spec.kind.group == "ray.io":
-        names = Names.of(plan, namespace)
-        own = f"{_SUBJECT}.metadata.?labels[?'{OPERATOR_LABEL}'].orValue('') == '{plan.name}'"
-        # Anyone can set a label, so it counts only where the operator itself lives.
-        homes = json.dumps(sorted({namespace, names.namespace}))
-        if spec.kind.name == "Lease":
-            # The Leases of a sharded operator's members have names such as `<operator>.<member>`.
-            own = f"({own} || (request.?name.orValue('') + '.').startsWith('{plan.name}.'))"
-        own = f"request.?namespace.orValue('') in {homes} && {own}"
+        # Anyone can choose a label or a name, so they count only where the operator itself lives.
+        homes = json.dumps(sorted({namespace, Names.of(plan, namespace).namespace}))
+        signs = " || ".join(_signs_of_own(plan, spec.kind))
+        own = f"request.?namespace.orValue('') in {homes} && ({signs})"
         if spec.kind.group == _CRD_GROUP:
             own = f"request.?name.orValue('') in {json.dumps(converted_crds(plan, {}))}"
         yield "is-not-the-operator-itself", f"!({own})"
+
+
+def _signs_of_own(plan: Plan, kind: Kind) -> Iterator[str]:
+    """Each is true of some object without which no replica can start."""
+    name, labels = "request.?name.orValue('')", f"{_SUBJECT}.metadata.?labels"
+    yield f"{labels}[?'{OPERATOR_LABEL}'].orValue('') == '{plan.name}'"
+    if kind.name in _KUBERAY_MAKES:
+        clusters = f"^{cluster_prefix(plan.name)}[0-9]+$"
+        yield f"{labels}[?'ray.io/cluster'].orValue('').matches('{clusters}')"
+    if kind.name == "Lease":
+        # The Leases of a sharded operator's members have names such as `<operator>.<member>`.
+        yield f"({name} + '.').startsWith('{plan.name}.')"
+    if kind.name == "Secret" and plan.settings.webhook_cert_dir:
+        yield f"{name} == '{tls_secret(plan)}'"
+    if kind.name == "ConfigMap":
+        # Every pod mounts it, with its service account's token.
+        yield f"{name} == 'kube-root-ca.crt'"
 
 
 def _client_config(plan: Plan, namespace: str, path: str) -> Object:
