@@ -24,6 +24,7 @@ from rayconcile.kube.client import Client
 from rayconcile.kube.credentials import Credentials, Source
 from rayconcile.leader.leadership import Leadership
 from rayconcile.testing import wait_for
+from rayconcile.watch.selection import lease_annotations
 
 
 class Direct:
@@ -51,7 +52,13 @@ class InProcess:
         self._client = Client(self._credentials)
         namespace = plan.lease_namespace("default")
         self.leadership = Leadership(
-            self._client, plan.name, namespace, plan.settings, len(shares), 0
+            self._client,
+            plan.name,
+            namespace,
+            plan.settings,
+            len(shares),
+            0,
+            annotations=lease_annotations(plan),
         )
         self.consumers = [Consumer(plan, i, 0, Client(self._credentials), "here") for i in shares]
         for consumer in self.consumers:

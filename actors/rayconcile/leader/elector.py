@@ -5,7 +5,7 @@ import logging
 import math
 import socket
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from rayconcile.api.settings import Settings
@@ -59,6 +59,8 @@ class Elector:
         self.on_table: Callable[[], None] = lambda: None
         """Called when the Lease's holder or its shard table may have changed."""
         self.disagreement: str | None = None
+        self.annotations: Mapping[str, str | None] = {}
+        """For the Lease, whenever it is taken. `None` removes one."""
         self._layout = Layout.of(settings)
         self._last_shown: object = None
         self._has_led = self._resigning = False
@@ -241,10 +243,10 @@ class Elector:
             "renewTime": timestamp(),
         }
         if previous is None:
-            lease = await self._lease.create(self._table_edit(None), spec)
+            lease = await self._lease.create(self._metadata(None), spec)
         else:
             version = previous["metadata"]["resourceVersion"]
-            lease = await self._lease.edit_if_at(version, self._table_edit(previous), spec)
+            lease = await self._lease.edit_if_at(version, self._metadata(previous), spec)
         self.election.observe(lease)
         self.identity = identity
         return lease
@@ -252,6 +254,12 @@ class Elector:
     def _old_duration(self, lease: Object | None) -> float:
         theirs = ((lease or {}).get("spec") or {}).get("leaseDurationSeconds") or 0
         return max(float(theirs), self._settings.lease_duration)
+
+    def _metadata(self, previous: Object | None) -> Object:
+        present = (previous["metadata"].get("annotations") if previous else None) or {}
+        notes = {key: text for key, text in self.annotations.items() if text != present.get(key)}
+        notes |= self._table_edit(previous)
+        return {"annotations": notes} if notes else {}
 
     def _table_edit(self, previous: Object | None) -> Object:
         """Adopt a table that this replica agrees with. Remove any other, and start its own."""
@@ -261,7 +269,7 @@ class Elector:
         notes: Object = dict.fromkeys(old.annotations()) if old else {}
         if self._layout is not None:
             notes |= Table(str(self._layout), self.election.next_term).annotations()
-        return {"annotations": notes} if notes else {}
+        return notes
 
     def _term(self, lease: Object) -> Term:
         number, token = lease["spec"]["leaseTransitions"], token_of(lease)

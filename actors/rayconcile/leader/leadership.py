@@ -3,7 +3,7 @@
 import asyncio
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from rayconcile.api.settings import Settings
 from rayconcile.clock import Clock, now
@@ -29,7 +29,9 @@ class Leadership:
         consumers: int,
         incarnation: int,
         clock: Clock = now,
+        annotations: Mapping[str, str | None] | None = None,
     ) -> None:
+        """`annotations` are set on the Lease whenever it is taken. `None` removes one."""
         self._timing, self._clock = Timing.of(settings), clock
         self._news = asyncio.Event()
         self._idle_since = math.inf
@@ -48,6 +50,7 @@ class Leadership:
             self.elector = (
                 self.shards.elector if self.shards else Elector(*facts, self.issuer, clock)
             )
+            self.elector.annotations = annotations or {}
             self._task = asyncio.create_task((self.shards or self.elector).run())
         else:
             term = Term(0, name, {"User-Agent": f"rayconcile {name} term=0"})

@@ -65,11 +65,14 @@ class LeaderActor(_Actor):
         source: Source,
         style: LogStyle,
         incarnation: int,
+        annotations: dict[str, str | None],
     ) -> None:
         style.install()
         keep_reporting()
         client = Client(await asyncio.to_thread(Credentials, source))
-        self._role = role = Leadership(client, name, namespace, settings, consumers, incarnation)
+        self._role = role = Leadership(
+            client, name, namespace, settings, consumers, incarnation, annotations=annotations
+        )
         self._run_or_exit(role.run())
 
 

@@ -21,6 +21,7 @@ from rayconcile.errors import RayconcileError
 from rayconcile.execute.nodes import Node
 from rayconcile.kube.credentials import Credentials, Source
 from rayconcile.observe.combiner import combiner
+from rayconcile.watch.selection import lease_annotations
 
 _RAY_PATIENCE = 15
 _MOST_CALLS = 100_000
@@ -36,7 +37,8 @@ class RayBackend:
     async def leader(self, incarnation: int) -> Actor:
         plan, program = self._plan, self._program
         facts = (plan.name, program.lease_namespace, plan.settings, len(consumer_kinds(plan)))
-        return await _start(LeaderActor, *facts, program.source, program.log_style, incarnation)
+        rest = (program.source, program.log_style, incarnation, lease_annotations(plan))
+        return await _start(LeaderActor, *facts, *rest)
 
     async def consumer(self, index: int, incarnation: int) -> Actor:
         return await _start(ConsumerActor, self._program, index, incarnation)
