@@ -13,7 +13,7 @@ import subprocess
 import sys
 import termios
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ from rayconcile.config.source import display
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _TICK = 0.05
+_STOP_WITHIN = 10.0
+"""A handler that holds the interpreter lock keeps a child from acting on any signal."""
 
 
 class _Child:
@@ -47,10 +49,20 @@ class _Child:
         with contextlib.suppress(BrokenPipeError):
             print(json.dumps(orders, default=os.fspath), file=self._orders, flush=True)
 
-    def stop(self) -> int:
-        """Returns its exit code, as a shell would give it."""
+    def stop(self, may_drain: Callable[[], bool] = lambda: False) -> int:
+        """Returns its exit code, as a shell would give it. While it may drain, no deadline runs."""
         self.process.send_signal(signal.SIGTERM if self._began else signal.SIGKILL)
-        code = self.process.wait()
+        while self.process.poll() is None and may_drain():
+            time.sleep(_TICK)
+        try:
+            code = self.process.wait(_STOP_WITHIN)
+        except subprocess.TimeoutExpired:
+            _say(
+                f"The operator has not stopped after {_STOP_WITHIN:g} s, so it is killed. "
+                "If it holds the Lease, the next start waits for that to expire."
+            )
+            self.process.kill()
+            code = self.process.wait()
         with contextlib.suppress(BrokenPipeError):
             self._orders.close()
         return 0 if code == -signal.SIGTERM else code if code >= 0 else 128 - code
@@ -86,7 +98,8 @@ def develop(
                         with contextlib.suppress(subprocess.TimeoutExpired):
                             child.process.wait(0.5)
                 finally:
-                    code = child.stop()
+                    # A second Ctrl-C means "stop at once", as it does to the child.
+                    code = child.stop(lambda: not reload and signal.SIGINT not in signals[1:])
             if signals or not reload:
                 return 0 if reload else code
 
