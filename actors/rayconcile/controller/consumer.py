@@ -71,7 +71,7 @@ class Leader(Protocol):
 class Consumer:
     """Build it, give `wire` the executor for runs that are not inline, then `run` it."""
 
-    _workers: Executor
+    _executors: list[Executor]
 
     def __init__(
         self,
@@ -122,7 +122,7 @@ class Consumer:
             runners = Runners(self.plan, client, asyncio.get_running_loop(), ray_work)
             runners.ask = lambda method, *arguments: getattr(self, method)(*arguments)
             inline = InlineExecutor(self, runners, self._node)
-        self._workers = workers
+        self._executors = [workers] if inline is workers else [workers, inline]
         for kind in self.kinds:
             specs, primaries = [spec for spec in self.specs if spec.kind == kind], {}
             feeds = primary_feeds(specs, self.plan.settings, self.slicer)
@@ -146,7 +146,7 @@ class Consumer:
                 while True:
                     if self.term is not None and self.authority.term is None:
                         self._obey(0)
-                    self._workers.tick()
+                    self._tick()
                     self.recent_writes.sweep()
                     heap.note(self._objects_held())
                     await asyncio.sleep(min(_TICK, self.authority.left() or _TICK))
@@ -163,7 +163,7 @@ class Consumer:
         await asyncio.sleep(hold)
 
     async def drain(self, timeout: float) -> bool:
-        """Start nothing more, let runs finish, then cancel them. Says whether all have stopped."""
+        """Start nothing more, let runs finish, then cancel them. Says whether none can write."""
         self._draining = True
         for patience, started_too in (
             (timeout, False),
@@ -356,8 +356,12 @@ class Consumer:
             for controller in self.controllers.values():
                 if not self._self_elected:
                     controller.resume(leaderless + self.plan.settings.retry_period)
-        self._workers.tick()
+        self._tick()
         self.changed()
+
+    def _tick(self) -> None:
+        for executor in self._executors:
+            executor.tick()
 
 
 async def _persist(name: str, duty: Callable[[], Awaitable[None]]) -> None:

@@ -33,6 +33,10 @@ from rayconcile.watch.store import Record
 from rayconcile.watch.subscription import ATTACH, RESYNC, Member, Progress, Subscription
 from rayconcile.watch.written import RecentWrites
 
+_ABANDONED = (
+    "its run outlasted cancel_grace and is abandoned ({}); it can no longer write, and this "
+    "replica does not run the object again until it ends; call ctx.check() in long loops"
+)
 _ids = itertools.count(1)
 _RANKS = {RESYNC: -2, ATTACH: -1}
 """These may end with no handler called, so any other reason for a run replaces them."""
@@ -79,6 +83,7 @@ class Controller(Reconciler):
         self.passes = Passes(self.subscription, host.slicer)
         self.counters = Counters()
         self.jobs: dict[Key, Job] = {}
+        self.abandoned: dict[Key, Job] = {}
         defaults: dict[type, Any] = {
             **default_components(settings),
             Reconciler: lambda wiring: self,
@@ -181,7 +186,7 @@ class Controller(Reconciler):
         progress = member.progress
         if key.uid in self._host.locks:
             self._host.locks.when_free(
-                key.uid, lambda: self.enqueue(member, progress.reason, False)
+                key.uid, self.spec.name, lambda: self.enqueue(member, progress.reason, False)
             )
             return None
         due, progress.due = progress.due, None
@@ -267,6 +272,10 @@ class Controller(Reconciler):
         outcome, counters, key = job.outcome.result(), self.counters, member.key
         progress, started = member.progress, job.place is not None
         del self.jobs[key]
+        if job.abandoned is not None:
+            self.abandoned[key] = job
+            job.abandoned.add_done_callback(lambda _: self.abandoned.pop(key))
+            self._complain(key, _ABANDONED.format(outcome.error or job.cancelled or DEPOSED))
         if started:
             counters.run_seconds.add(self._clock() - job.since)
         if started or outcome.error not in ("", progress.error):
@@ -284,7 +293,7 @@ class Controller(Reconciler):
             unsure = unreported if started else member.is_unsure
             self.subscription.end(member, outcome.written, outcome.echoes, unsure)
         finally:
-            self._host.locks.release(key.uid, job.hold)
+            self._host.locks.release(key.uid, job.hold, job.abandoned)
 
     def _next(self, member: Member, job: Job) -> Requeue | None:
         outcome, purpose, progress = job.outcome.result(), job.run.purpose, member.progress

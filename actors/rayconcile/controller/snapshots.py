@@ -1,10 +1,12 @@
 """Reads a consumer's state into snapshots, for `/status` and `/metrics`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from rayconcile.api.components import Key
 from rayconcile.controller.controller import Controller, Host
+from rayconcile.execute.state import Job
 from rayconcile.kube.kinds import Kind
 from rayconcile.leader.grant import Term
 from rayconcile.observe.snapshot import (
@@ -115,14 +117,19 @@ async def _controller(consumer: Observed, controller: Controller) -> ControllerS
         due=due,
         workers=controller.executor.workers(spec.name),
         waiting_for=[problem for problem in problems if problem],
-        running=[
-            RunningSnapshot(str(key), consumer.clock() - job.since, *(job.place or (None, None)))
-            for key, job in controller.jobs.items()
-        ],
+        running=_runs(controller.jobs, consumer.clock()),
+        abandoned=_runs(controller.abandoned, consumer.clock()),
         failing_count=len(failing),
         failing=[_object(consumer, controller, member) for member in failing[:_FAILING_SHOWN]],
         counters=controller.counters,
     )
+
+
+def _runs(jobs: Mapping[Key, Job], now: float) -> list[RunningSnapshot]:
+    return [
+        RunningSnapshot(str(key), now - job.since, *(job.place or (None, None)))
+        for key, job in jobs.items()
+    ]
 
 
 def _object(consumer: Observed, controller: Controller, member: Member) -> ObjectSnapshot:
@@ -130,6 +137,8 @@ def _object(consumer: Observed, controller: Controller, member: Member) -> Objec
     wait = None if progress.due is None else max(0.0, progress.due - consumer.clock())
     if member.key in controller.jobs:
         state = "running"
+    elif member.key in controller.abandoned:
+        state, wait = "abandoned", None
     elif consumer.term is None:
         state, wait = "standby", None
     else:

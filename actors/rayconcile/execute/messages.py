@@ -64,6 +64,8 @@ class Report:
     """The controller whose handler does, if that is known."""
     given_back: tuple[int, ...] = ()
     """Runs that it did not start."""
+    abandoned: tuple[Outcome, ...] = ()
+    """Runs that were told to stop and go on. They can no longer write."""
     closing: bool = False
     """A run will not stop, so the process must end once the others have. Send no more."""
     notice: ExitNotice | None = None

@@ -105,6 +105,10 @@ class WorkerPool:
     def report(self, report: Report) -> None:
         if (worker := self._workers.get(report.worker)) is None:
             return
+        for outcome in report.abandoned:
+            # The report of its end may have overtaken this one.
+            if (job := worker.jobs.get(outcome.run_id)) is not None:
+                job.abandon(outcome, report.unanswered.get(outcome.run_id, 0))
         finished: Counter[str] = Counter()
         for outcome in report.outcomes:
             job = worker.jobs.pop(outcome.run_id)

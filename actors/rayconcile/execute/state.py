@@ -33,10 +33,20 @@ class Job:
     place: tuple[str, int] | None = None
     """The node and process, once it has started."""
     cancelled: str | None = None
+    abandoned: asyncio.Future[None] | None = None
+    """Set if it got its outcome while its code still ran. It is done once that has ended."""
 
     def finish(self, outcome: Outcome, hold: float = 0) -> None:
+        """Its code has ended."""
+        if self.abandoned is not None:
+            return self.abandoned.set_result(None)
         self.hold = hold
         self.outcome.set_result(outcome)
+
+    def abandon(self, outcome: Outcome, hold: float) -> None:
+        """Its code goes on, but can start no write. `finish` is still to be called."""
+        self.finish(outcome, hold)
+        self.abandoned = asyncio.Future()
 
 
 class Owner(Protocol):

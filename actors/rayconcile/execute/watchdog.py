@@ -44,9 +44,7 @@ class Watchdog:
         return [
             run_id
             for run_id, ticket in self._tickets.items()
-            if ticket.task is not None
-            and now - min(ticket.deadline or now, ticket.stopped_at or now) > self._grace
-            and not ticket.writes
+            if ticket.task is not None and ticket.is_overdue(now, self._grace) and not ticket.writes
         ]
 
     def notice(self, stuck: list[int], now: float) -> ExitNotice | None:
@@ -60,15 +58,22 @@ class Watchdog:
             return None
         return ExitNotice(
             f"{reason} for {self._grace:g}s",
-            tuple(self._blame(run_id, now) for run_id in culprits),
+            tuple(_blame(run_id, self._tickets[run_id], now) for run_id in culprits),
             max(ticket.unanswered() for ticket in self._tickets.values()),
         )
 
-    def _blame(self, run_id: int, now: float) -> Outcome:
-        ticket = self._tickets[run_id]
-        if ticket.timed_out or (ticket.stopped is None and (ticket.deadline or now) < now):
-            error = f"{ticket.stopped or 'timed out'} and did not stop"
-            return Outcome(run_id, "crashed", error=error, timed_out=True, suspect=True)
-        if ticket.stopped is not None:
-            return Outcome(run_id, "cancelled", refused_writes=ticket.refused_writes)
-        return Outcome(run_id, "crashed", error=_BLOCKER, suspect=True)
+
+def abandon(run_id: int, ticket: Ticket) -> Outcome:
+    """Stop waiting for a run that is overdue, and say how it counts."""
+    outcome = _blame(run_id, ticket, ticket.clock())
+    ticket.abandon()
+    return outcome
+
+
+def _blame(run_id: int, ticket: Ticket, now: float) -> Outcome:
+    if ticket.timed_out or (ticket.stopped is None and (ticket.deadline or now) < now):
+        error = f"{ticket.stopped or 'timed out'} and did not stop"
+        return Outcome(run_id, "crashed", error=error, timed_out=True, suspect=True)
+    if ticket.stopped is not None:
+        return Outcome(run_id, "cancelled", refused_writes=ticket.refused_writes)
+    return Outcome(run_id, "crashed", error=_BLOCKER, suspect=True)

@@ -16,7 +16,7 @@ from rayconcile.clock import Clock, now
 from rayconcile.errors import RayconcileError
 from rayconcile.execute.messages import ExitNotice, Orders, Poll, Report
 from rayconcile.execute.runners import Runners
-from rayconcile.execute.watchdog import Watchdog
+from rayconcile.execute.watchdog import Watchdog, abandon
 from rayconcile.leader.grant import Authority, Timing
 from rayconcile.reconcile.run import Outcome, Run
 from rayconcile.reconcile.ticket import DEPOSED, LAPSED, Ticket
@@ -180,8 +180,9 @@ class WorkerLoop:
         stuck = watchdog.stuck(now)
         if (notice := watchdog.notice(stuck, now)) is not None:
             self._exit(notice)
-        elif stuck and not self._told.closing:
-            self._report(closing=True)
+        elif newly := [run_id for run_id in stuck if not self._tickets[run_id].abandoned]:
+            # Their neighbours may run for hours, and no slot or shard must wait for those.
+            self._report(abandoned=tuple(abandon(one, self._tickets[one]) for one in newly))
 
     def _mind_silence(self, silence: float) -> None:
         """The consumer will give these runs to another worker, so they must stop before then."""
@@ -198,11 +199,12 @@ class WorkerLoop:
         notice = replace(notice, unanswered=max(0, self._unanswered_until - self._clock(), *waits))
         self._process.exit(self._link.report(Report(self._poll.worker, notice=notice)))
 
-    def _report(self, idle: bool = False, closing: bool = False) -> None:
+    def _report(self, idle: bool = False, abandoned: tuple[Outcome, ...] = ()) -> None:
         cpu, elapsed = self._process.cpu() - self._cpu_reported, self._clock() - self._reported_at
         used = self._cpu_by_controller(cpu)
         outcomes = tuple(self._finished.popleft() for _ in range(len(self._finished)))
-        unanswered = {one.run_id: self._drop(one.run_id).unanswered() for one in outcomes}
+        unanswered = {one.run_id: self._tickets[one.run_id].unanswered() for one in abandoned}
+        unanswered |= {one.run_id: self._drop(one.run_id).unanswered() for one in outcomes}
         holders = self._watchdog.holders() if self._watchdog.blocked else []
         given_back = []
         with contextlib.suppress(IndexError):
@@ -220,7 +222,8 @@ class WorkerLoop:
             self._watchdog.blocked,
             self._controllers[holders[0]] if holders else None,
             tuple(given_back),
-            closing or self._told.closing,
+            abandoned,
+            bool(abandoned) or self._told.closing,
         )
         self._reported_at, self._finished_ticked = self._clock(), -len(outcomes)
         self._cpu_reported += cpu

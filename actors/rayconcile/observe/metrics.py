@@ -139,6 +139,9 @@ def _runs(series: _Series, one: ControllerSnapshot) -> None:
     for verdict, count in runs.items():
         series.counter("rayconcile_runs", "Runs, by how they ended.", count, verdict=verdict)
     series.counter("rayconcile_refused_writes", "Writes that were fenced.", counters.refused_writes)
+    series.gauge(
+        "rayconcile_abandoned_runs", "Runs that were told to stop and go on.", len(one.abandoned)
+    )
     series.gauge("rayconcile_objects", "Objects that the controller selects.", one.objects)
     series.gauge("rayconcile_failing_objects", "Objects whose last run failed.", one.failing_count)
     series.gauge("rayconcile_queue_entries", "Entries in the queue, timers included.", one.queued)

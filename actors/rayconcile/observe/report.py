@@ -15,6 +15,7 @@ from rayconcile.observe.snapshot import (
     LeaderSnapshot,
     ObjectSnapshot,
     ReplicaSnapshot,
+    RunningSnapshot,
     WatchSnapshot,
 )
 
@@ -40,10 +41,6 @@ def replica_report(replica: ReplicaSnapshot) -> RenderableType:
     watches = list(
         {(w.kind, w.role, w.namespace, w.selector, w.problem): w for w in listed}.values()
     )
-    running = sorted(
-        ((one.name, run) for one in controllers for run in one.running),
-        key=lambda pair: -pair[1].seconds,
-    )
     failing = [obj for one in controllers for obj in one.failing]
     parts += _section(
         ("CONTROLLER", "OBJECTS", "RUNNING", "DUE", "LATER", "FAILING", "RUNS", "EXECUTOR"),
@@ -52,14 +49,8 @@ def replica_report(replica: ReplicaSnapshot) -> RenderableType:
     if replica.leader is not None:
         parts += _section(("OWNER", "STATE", "COUNT", "SHARDS"), _shards(replica.leader))
     parts += _section(("WATCH", "ROLE", "OBJECTS", "RELISTS", "HEALTH"), map(_watch, watches))
-    parts += _section(
-        ("RUNNING", "CONTROLLER", "FOR", "WHERE"),
-        (
-            (run.object, name, _span(run.seconds), _where(run.node, run.pid))
-            for name, run in running[:_RUNS_SHOWN]
-        ),
-        len(running) - _RUNS_SHOWN,
-    )
+    parts += _runs("RUNNING", [(one.name, run) for one in controllers for run in one.running])
+    parts += _runs("ABANDONED", [(one.name, run) for one in controllers for run in one.abandoned])
     parts += _section(
         ("FAILING", "CONTROLLER", "NEXT RUN", "ERROR"),
         ((obj.object, obj.controller, _next(obj), _text(obj.error, "red")) for obj in failing),
@@ -141,6 +132,15 @@ def _section(
         yield Text(f"and {more} more", "dim")
 
 
+def _runs(heading: str, runs: list[tuple[str, RunningSnapshot]]) -> Iterator[RenderableType]:
+    oldest = sorted(runs, key=lambda pair: -pair[1].seconds)[:_RUNS_SHOWN]
+    return _section(
+        (heading, "CONTROLLER", "FOR", "WHERE"),
+        ((run.object, name, _span(run.seconds), _where(run.node, run.pid)) for name, run in oldest),
+        len(runs) - len(oldest),
+    )
+
+
 def _controller(one: ControllerSnapshot) -> Sequence[object]:
     return (
         one.name,
@@ -204,7 +204,12 @@ def _where(node: str | None, pid: int | None) -> str:
 def _next(obj: ObjectSnapshot) -> str:
     if obj.next_run_in is not None:
         return f"in {_span(obj.next_run_in)}" if obj.next_run_in else "due now"
-    waits = {"running": "now", "standby": "up to the leader", "not selected": "once selected"}
+    waits = {
+        "running": "now",
+        "abandoned": "once the abandoned run ends",
+        "standby": "up to the leader",
+        "not selected": "once selected",
+    }
     return waits.get(obj.state, "on change")
 
 

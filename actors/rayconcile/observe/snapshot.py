@@ -46,7 +46,7 @@ class ObjectSnapshot:
     kind: str
     object: str
     state: str
-    """running, queued, waiting (on a timer), idle, standby, `not selected`, or elsewhere."""
+    """running, abandoned, queued, waiting, idle, standby, `not selected`, or elsewhere."""
     last_run_reason: str = ""
     skipped: str = ""
     error: str = ""
@@ -74,6 +74,8 @@ class ControllerSnapshot:
     failing: list[ObjectSnapshot]
     """The first few."""
     counters: Counters
+    abandoned: list[RunningSnapshot] = field(default_factory=list)
+    """Runs that were told to stop and go on. They cannot write, and only their objects wait."""
 
 
 @dataclass(frozen=True)

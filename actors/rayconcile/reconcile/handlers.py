@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
+import sys
 import time
 import types
 from collections.abc import Awaitable, Callable, Generator
@@ -28,8 +29,8 @@ class Handlers:
         self.cpu = 0.0
         """The CPU seconds that the handlers have used, which sizes batches in a shared worker."""
         self._spec = spec
-        # Twice, since a cancelled run keeps its thread until it notices.
-        self._threads = ThreadPoolExecutor(2 * spec.concurrency, spec.name)
+        # No limit, since abandoned runs keep their threads. One starts only if none is idle.
+        self._threads = ThreadPoolExecutor(sys.maxsize, spec.name)
         self._reconcile = None if isinstance(spec.handler, type) else spec.handler
         self._instance: object = None
         self._building = asyncio.Lock()

@@ -35,6 +35,7 @@ class Ticket:
         self.timed_out = False
         self.refused_writes = 0
         self.interrupted = False
+        self.abandoned = False
         self.writes: list[float] = []
         """The deadlines of those that have been sent and not yet answered."""
         self._unanswered_until = 0.0
@@ -60,6 +61,15 @@ class Ticket:
         if self.task is not None and self.stopped is not None and not self.writes:
             self.interrupted = not self.timed_out
             self.task.cancel()
+
+    def is_overdue(self, now: float, grace: float) -> bool:
+        """Whether it was stopped or timed out more than `grace` ago."""
+        return now - min(self.deadline or now, self.stopped_at or now) > grace
+
+    def abandon(self) -> None:
+        """Nobody waits for it any more, so `unanswered` must never grow again."""
+        self.abandoned = True
+        self.stop(self.stopped or "timed out")
 
     def excuse_timeout(self) -> None:
         """The handler has stopped, and its status may still be written."""
@@ -98,6 +108,9 @@ class Ticket:
     def _sending(self, seconds: float) -> Iterator[None]:
         self.writes.append(deadline := self.clock() + seconds)
         try:
+            # After the append, since another thread may have abandoned it since its permit.
+            if self.abandoned:
+                raise self.refuse("its run was abandoned")
             yield
         except BaseException as error:
             if _may_yet_land(error):

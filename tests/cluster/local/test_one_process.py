@@ -112,7 +112,12 @@ def test_a_handler_that_held_the_whole_process_writes_nothing_once_the_lease_has
 
 
 def assert_that_the_late_write_is_refused(replica, kube, term):
-    wait_for(lambda: not any(one["running"] for one in replica.status()["kinds"][0]["controllers"]))
+    def runs():
+        return [
+            one["running"] + one["abandoned"] for one in replica.status()["kinds"][0]["controllers"]
+        ]
+
+    wait_for(lambda: not any(runs()))
     assert kube.get("v1/ConfigMap", f"late-{term}") is None
     assert "cancelled: " in replica.logs()
 

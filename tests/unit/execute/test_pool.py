@@ -220,3 +220,14 @@ def test_a_killer_that_is_first_known_when_it_runs_alone_isolates_its_controller
     bench.pool.submit(later := new_job("a"))
     shared.poll()
     assert (later.place is None) == isolated
+
+
+def test_an_abandoned_run_has_its_outcome_at_once_and_ends_with_its_worker(bench, new_job):
+    worker = bench.start(stuck := new_job(), quick := new_job())
+    outcomes = tuple(Outcome(job.run.id, "cancelled") for job in (stuck, quick))
+    worker.report(outcomes=outcomes[1:])
+    worker.report(abandoned=outcomes, unanswered={stuck.run.id: 3}, closing=True)
+    assert (stuck.outcome.result(), stuck.hold, stuck.abandoned.done()) == (outcomes[0], 3, False)
+    assert quick.abandoned is None
+    worker.ended(Ending("it ended"))
+    assert stuck.abandoned.done()

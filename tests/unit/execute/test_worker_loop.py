@@ -166,6 +166,9 @@ def test_a_run_that_will_not_stop_ends_the_process_once_its_neighbours_are_done(
     bench.order(cancels=((1, "its object changed"),))
     bench.run_for(GRACE + 1)
     assert (bench.reports[-1].closing, bench.exited) == (True, False)
+    assert [one for report in bench.reports for one in report.abandoned] == [
+        Outcome(1, "cancelled")
+    ]
     bench.finish(2)
     bench.run_for(1)
     assert (bench.reported, bench.exited) == ([2], True)

@@ -71,23 +71,6 @@ class _Thread:
             raise ActorError(authors_traceback(error)) from None
 
 
-class _Runs(InlineExecutor):
-    def writing_for(self) -> float:
-        """How long a write that has been sent may still land."""
-        return max((ticket.unanswered() for ticket in self._tickets.values()), default=0)
-
-
-class _LocalConsumer(Consumer):
-    runs: _Runs
-
-    async def drain(self, timeout: float) -> bool:
-        """A run that ignores its cancellation can send nothing more, so the Lease need not wait."""
-        if not await super().drain(timeout):
-            await asyncio.sleep(self.runs.writing_for())
-        # Until it has had a grant, the runs of a consumer that it replaced may still be writing.
-        return self._served is not None
-
-
 class LocalBackend:
     def __init__(self, launch: Launch) -> None:
         self._launch, self._plan = launch, launch.plan
@@ -102,10 +85,9 @@ class LocalBackend:
 
     async def consumer(self, index: int, incarnation: int) -> Actor:
         def build() -> Consumer:
-            consumer = _LocalConsumer(self._plan, index, incarnation, self._client(), _NODE)
+            consumer = Consumer(self._plan, index, incarnation, self._client(), _NODE)
             self._runners.ask = self._threads["consumer"].call
-            consumer.runs = _Runs(consumer, self._runners, _NODE)
-            consumer.wire(consumer.runs)
+            consumer.wire(InlineExecutor(consumer, self._runners, _NODE))
             return consumer
 
         return await self._start("consumer", build)
