@@ -3,15 +3,19 @@
 import json
 import re
 import subprocess
-from datetime import timedelta
+import time
+from datetime import date, timedelta
 from typing import Annotated, Any
+from uuid import uuid4
 
 import pytest
 from pydantic import Base64Str, BaseModel, ConfigDict, Field, create_model
 
-from rayconcile import ApiError, ConfigError, Resource, Rule
-from rayconcile.deploy.crd import crd_for
+from rayconcile import ApiError, ConfigError, Operator, Resource, Rule
+from rayconcile.api.operator import plan_of
+from rayconcile.deploy.crd import crd_for, crd_warnings
 from rayconcile.model.patterns import pattern_fault
+from rayconcile.testing import wait_for
 from rayconcile.webhook.names import CRDS
 
 GROUP = "rules.example.com"
@@ -159,3 +163,81 @@ def test_a_default_that_the_server_refuses_is_refused(server_takes, annotation, 
     assert server_takes(**schema) and not server_takes(**schema, default=default)
     with pytest.raises(ConfigError, match=re.escape("Trial.spec.value has a default")):
         crd_for(model(annotation, default))
+
+
+class Path(BaseModel):
+    methods: list[str] = Field(default_factory=lambda: ["GET"])
+
+
+class Routing(BaseModel):
+    hosts: list[str] = Field(default_factory=list, max_length=9)
+    labels: dict[str, str] = Field(default_factory=dict, alias="extra-labels")
+    paths: list[Path] = Field(default_factory=lambda: [Path()], max_length=9)
+    limits: Range = Field(default_factory=Range)
+    unread: list[str] = Field(default_factory=list)
+
+
+def ruled(kind, *rules, spec=Routing, default=...):
+    keywords = {"group": GROUP, "version": "v1"}
+    field = (Annotated[spec, *map(Rule, rules)], default)
+    return create_model(kind, __base__=Resource, __cls_kwargs__=keywords, spec=field)
+
+
+def created(kube, kind, name="one", **body):
+    head = {"apiVersion": f"{GROUP}/v1", "kind": kind.__name__, "metadata": {"name": name}}
+    return kube.create(head | body)["spec"]
+
+
+@pytest.mark.parametrize(
+    ("name", "default"),
+    [("Required", ...), ("Made", Field(default_factory=Routing)), ("Given", Routing())],
+)
+def test_a_rule_sees_the_default_that_a_factory_gives(kube, name, default):
+    rules = ["size(self.hosts) < 2", "size(self.extra__dash__labels) == 0"]
+    rules += ["self.paths.all(p, size(p.methods) > 0)", "self.limits.low <= self.limits.high"]
+    kube.apply(crd_for(kind := ruled(name, *rules, default=default)))
+    stored = created(kube, kind, **({"spec": {}} if default is ... else {}))
+    assert (stored["hosts"], stored["paths"]) == ([], [{"methods": ["GET"]}])
+    assert "unread" not in stored
+    assert created(kube, kind, "path", spec={"paths": [{}]})["paths"] == [{"methods": ["GET"]}]
+    with pytest.raises(ApiError, match="failed rule: size"):
+        created(kube, kind, "two", spec={"hosts": ["a", "b"]})
+
+
+def test_a_rule_that_asks_whether_a_field_is_there_keeps_its_meaning(kube):
+    rules = ["!has(self.hosts) || size(self.hosts) > 0", "self.?unread.hasValue() == false"]
+    kube.apply(crd_for(kind := ruled("Guarded", *rules)))
+    assert set(created(kube, kind, spec={})) == {"limits"}
+    with pytest.raises(ApiError, match="failed rule"):
+        created(kube, kind, "empty", spec={"hosts": []})
+
+
+def test_a_stored_object_reads_the_same_once_its_default_is_in_the_crd(kube):
+    kube.apply(crd_for(kind := ruled("Earlier", "true")))
+    created(kube, kind, spec={})
+    before = kube.get(kind, "one")
+    kube.apply(crd_for(ruled("Earlier", "size(self.hosts) < 2")))
+    wait_for(lambda: "hosts" in kube.get(kind, "one")["spec"])
+    after = kube.patch(kind, "one", {"metadata": {"labels": {"a": "b"}}})
+    assert kind.from_wire(after).spec == kind.from_wire(before).spec
+    assert after["metadata"]["generation"] == before["metadata"]["generation"]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "field"),
+    [
+        (str, Field(default_factory=lambda: uuid4().hex)),
+        (date, Field(default_factory=date.today)),
+        (int, Field(default_factory=lambda: int(time.time()) // 3600)),
+        (str, Field(default_factory=lambda data: str(data))),
+        (list[str], Field(default_factory=list, min_length=1)),
+        (str | None, None),
+    ],
+)
+def test_a_default_that_a_rule_cannot_see_is_a_warning(annotation, field):
+    spec = create_model("Spec", value=(annotation, field))
+    kind, operator = ruled("Unseen", "self.value == self.value", spec=spec), Operator("a")
+    operator.controller(kind, name="unseen")(lambda obj, ctx: None)
+    assert '"default"' not in json.dumps(crd_for(kind))
+    (warning,) = crd_warnings(plan_of(operator))
+    assert "Unseen.spec.value" in warning and "has(" in warning

@@ -8,6 +8,7 @@ from rayconcile.api.plan import Plan
 from rayconcile.api.versions import Versions
 from rayconcile.deploy.catalog import is_built_in, model_of, plural_of
 from rayconcile.deploy.defaults import check_defaults
+from rayconcile.deploy.rule_defaults import add_rule_defaults
 from rayconcile.deploy.webhooks import conversion_of
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Object
@@ -132,7 +133,12 @@ def _own_kinds(plan: Plan) -> Iterator[tuple[Versions, Sequence[type[Resource]]]
 
 def _unenforced(plan: Plan, model: type[Resource]) -> Iterator[str]:
     found: list[Unenforced] = []
-    structural_schema(model, found)
+    schema = structural_schema(model, found, factories=True)
+    for path in add_rule_defaults(schema, model.__name__):
+        yield (
+            f"a Rule reads {path}, which has no default in the CRD, so it fails with 'no such key' "
+            "if the field is left out; test for it with has(), or give it a plain default"
+        )
     seen = {
         operation
         for spec in plan.admissions
@@ -206,7 +212,8 @@ def _check_scale(model: type[Resource], key: str, path: str, schema: Object) -> 
 
 
 def root_schema(model: type[Resource]) -> Object:
-    schema = structural_schema(model)
+    schema = structural_schema(model, factories=True)
+    add_rule_defaults(schema, model.__name__)
     fields = schema["properties"]
     if "status" in schema.get("required", ()):
         raise ConfigError(

@@ -25,7 +25,7 @@ def freeze(parent: Object, name: str, path: str) -> str | None:
     field[RULES] = [*field.get(RULES, ()), {"rule": "self == oldSelf", "message": "is immutable"}]
     if field.get("nullable") or not (name in parent.get("required", ()) or "default" in field):
         # The server skips the rule above unless both objects have the field.
-        key = _identifier(name)
+        key = cel_name(name)
         rule = f"has(self.{key}) == has(oldSelf.{key})"
         if path.split(".")[1:2] == ["status"]:
             # A status is filled in after its object is created.
@@ -42,7 +42,7 @@ def has_cel_type(schema: Object) -> bool:
     return "type" in schema or "x-kubernetes-int-or-string" in schema
 
 
-def _identifier(name: str) -> str:
+def cel_name(name: str) -> str:
     if _RESERVED.fullmatch(name):
         return f"__{name}__"
     return re.sub(r"__|[-./]", lambda match: _ESCAPES[match[0]], name)

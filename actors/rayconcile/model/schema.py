@@ -20,6 +20,8 @@ from rayconcile.model.rule import RULES
 from rayconcile.model.wire import to_wire, wire_name
 
 PRESERVE = "x-kubernetes-preserve-unknown-fields"
+FACTORY = "x-factory"
+"""On a field: a function that returns its `default_factory`."""
 
 _INT_OR_STRING = "x-kubernetes-int-or-string"
 _UNSUPPORTED = "x-unsupported"
@@ -58,11 +60,16 @@ def json_schema(model: type[Resource]) -> Object:
     return _Generator().generate(wire_schema(model))
 
 
-def structural_schema(model: type[Resource], unenforced: list[Unenforced] | None = None) -> Object:
-    """Raises `ConfigError`, naming the field, for what a CRD cannot express."""
+def structural_schema(
+    model: type[Resource], unenforced: list[Unenforced] | None = None, factories: bool = False
+) -> Object:
+    """Raises `ConfigError`, naming the field, for what a CRD cannot express.
+
+    With `factories`, fields have the key `FACTORY`, which the caller must take out.
+    """
     schema = json_schema(model)
     found = [] if unenforced is None else unenforced
-    return _narrow(schema, _Place(model.__name__, schema.get("$defs", {}), found))
+    return _narrow(schema, _Place(model.__name__, schema.get("$defs", {}), found, factories))
 
 
 def subschemas(schema: Object) -> dict[str, Object]:
@@ -130,6 +137,11 @@ class _Generator(GenerateJsonSchema):
         forms = [{"type": "integer"}, {"type": "string", "pattern": number}]
         return _bounded({"anyOf": forms}, schema)
 
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> Object:
+        described, factory = super().default_schema(schema), schema.get("default_factory")
+        # In a function, since pydantic copies and hashes what it finds here.
+        return described | {FACTORY: lambda: factory} if factory else described
+
     def get_default_value(self, schema: core_schema.WithDefaultSchema) -> Any:
         # Other factories may give a new value each time, so they stay with the model.
         factory = schema.get("default_factory")
@@ -164,6 +176,7 @@ class _Place:
     path: str
     definitions: Object
     unenforced: list[Unenforced]
+    factories: bool
     inside: tuple[str, ...] = ()
 
     def at(self, step: str) -> "_Place":
@@ -266,6 +279,8 @@ def _property(schema: Object, place: _Place) -> Object:
     # The server drops a null that is not allowed, and the model then reads its default: None.
     if schema.get("default", NoDefault) is None and result.pop("nullable", False):
         result.update(*result.pop("allOf", ()))
+    if place.factories and FACTORY in schema:
+        result[FACTORY] = schema[FACTORY]
     return result
 
 
