@@ -4,8 +4,9 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
-from prometheus_client import CollectorRegistry, Counter, Enum, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Enum, Gauge, Histogram, Metric, Summary
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from rayconcile.observe.combiner import Combiner
 from rayconcile.observe.reader import Reader
@@ -58,6 +59,43 @@ def test_histograms_add_up_bucket_by_bucket():
     replica.b.metric.observe(0.5)
     expected = {"m_bucket 1.0": 2, "m_bucket +Inf": 3, "m_count": 3, "m_sum": 3.5}
     assert expected.items() <= replica.page(replica.a, replica.b).items()
+
+
+class QuantileCollector:
+    def __init__(self, registry):
+        self.count, self.quantiles = 0, {}
+        registry.register(self)
+
+    def collect(self):
+        metric = Metric("m", "M.", "summary")
+        for sample in QuantileSummary._child_samples(self):
+            metric.add_sample(f"m{sample.name}", sample.labels, sample.value)
+        return [metric]
+
+
+class QuantileSummary(Summary):
+    def __init__(self, registry):
+        self.count, self.quantiles = 0, {}
+        super().__init__("m", "M.", registry=registry)
+
+    def _child_samples(self):
+        totals = [Sample("_count", {}, self.count), Sample("_sum", {}, 2 * self.count)]
+        return totals + [Sample("", {"quantile": q}, value) for q, value in self.quantiles.items()]
+
+
+@pytest.mark.parametrize("declare", [QuantileCollector, QuantileSummary])
+@pytest.mark.parametrize("at_first", [{"0.5": 9}, {}], ids=["from the start", "once observed"])
+def test_a_summarys_quantiles_are_not_totals_and_may_fall(declare, at_first):
+    replica = Replica(declare)
+    replica.a.metric.quantiles = at_first
+    replica.page(replica.a)
+    for count, median in ((100, 5), (101, 4), (102, 3)):
+        replica.a.metric.count, replica.a.metric.quantiles = count, {"0.5": median}
+        page = replica.page(replica.a)
+        assert (page["m_count"], page["m_sum"], page["m 0.5"]) == (count, 2 * count, median)
+    replica.b.metric.count, replica.b.metric.quantiles = 1, {"0.5": 3}
+    page = replica.page(replica.b)
+    assert (page["m_count"], page["m 0.5"]) == (103, 3)
 
 
 def test_a_gauge_shows_the_last_value_set_even_if_that_process_held_it_already():

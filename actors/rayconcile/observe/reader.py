@@ -105,7 +105,8 @@ class Reader:
         now: dict[tuple[str, Labels], Child] = {}
         for collector in _collectors(self._registry):
             try:
-                now |= {(one.family.name, one.labels): one for one in self._children(collector)}
+                parts = (one for child in self._children(collector) for one in _parts(child))
+                now |= {(one.family.name, one.labels): one for one in parts}
             except Exception as error:
                 # Its totals must not be counted from nothing when it works again.
                 now = self._before | now
@@ -177,6 +178,20 @@ def _split(metric: Metric) -> Iterator[Child]:
             children.setdefault(outer, {})[sample.name, inner] = float(sample.value)
     rule = PROCESS_RULES.get(metric.name, "total" if metric.type in _TOTALS else "first")
     return (Child(family, labels, rule, samples) for labels, samples in children.items())
+
+
+def _parts(child: Child) -> list[Child]:
+    """A summary's quantiles may fall and cannot be added up, so each is treated as a gauge."""
+    if child.family.type != "summary":
+        return [child]
+    name = child.family.name
+    quantiles = [
+        Child(child.family, _sorted(dict(child.labels + inner)), "first", {(name, ()): value})
+        for (sample, inner), value in child.samples.items()
+        if sample == name
+    ]
+    totals = {key: value for key, value in child.samples.items() if key[0] != name}
+    return [replace(child, samples=totals), *quantiles]
 
 
 def _change(before: Child | None, child: Child) -> Child | None:
