@@ -3,12 +3,17 @@
 import asyncio
 import base64
 import contextlib
+import ipaddress
+import socket
 from ssl import SSLContext
 from typing import cast
 
+import aiohappyeyeballs
 from yarl import URL
 
 from rayconcile.kube.http import Connection, request_head
+
+_NEXT_ADDRESS_AFTER = 0.25
 
 
 class Route:
@@ -29,8 +34,7 @@ class Route:
         async with asyncio.timeout(timeout):
             _, connection = await loop.create_connection(
                 Connection,
-                first.raw_host or "",
-                first.port or 0,
+                sock=await _open_socket(first.raw_host or "", first.port or 0),
                 ssl=tls if secure else None,
                 server_hostname=(name if self._proxy else self._server_hostname)
                 if secure
@@ -60,6 +64,18 @@ class Route:
         )
         inner.connection_made(cast(asyncio.Transport, transport))
         return inner
+
+
+async def _open_socket(host: str, port: int) -> socket.socket:
+    """To the first of a name's addresses that answers. uvloop itself would try them in turn."""
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    else:
+        # Nothing to look up, so it need not wait for a thread, which handlers may all be using.
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return await aiohappyeyeballs.start_connection(found, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER)
 
 
 def _login(header: str, url: URL) -> dict[str, str]:
