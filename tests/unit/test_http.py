@@ -90,6 +90,12 @@ def test_every_framing_gives_the_same_answer(talk, answer):
     assert talk(get, answer)[1] == {"a": 1}
 
 
+@pytest.mark.parametrize("coding", [b"gzip ", b"\tgzip\t ", b"GZip", b"x-gzip"])
+def test_every_spelling_of_gzip_is_decoded(talk, coding):
+    head = b"HTTP/1.1 200 OK\r\nContent-Encoding:%s\r\nContent-Length: %d \r\n\r\n"
+    assert talk(get, [head % (coding, len(ZIPPED)) + ZIPPED])[1] == {"a": 1}
+
+
 @pytest.mark.parametrize("method", ["POST", "PUT", "PATCH", "DELETE"])
 @pytest.mark.parametrize(
     ("answer", "cause"),
@@ -129,6 +135,18 @@ def test_only_a_sound_connection_is_used_again(talk, first, connections):
 
     server, answer = talk(act, first, [OK.replace(b'":1', b'":2')])
     assert (answer, server.connections) == ({"a": 2}, connections)
+
+
+@pytest.mark.parametrize(
+    "surplus",
+    [OK, OK[:2], OK[:20], OK[:-3], b"HTTP/1.1 500 No\r\nContent-Length: 0\r\n\r\n", b"junk"],
+)
+def test_bytes_that_come_with_an_answer_reach_no_request(talk, surplus):
+    async def act(client):
+        return [await get(client), await get(client)]
+
+    server, answers = talk(act, [OK + surplus], [OK.replace(b'":1', b'":2')])
+    assert (answers, server.connections, len(server.heads)) == ([{"a": 1}, {"a": 2}], 2, 2)
 
 
 def test_the_answer_to_a_cancelled_request_reaches_no_other(talk):

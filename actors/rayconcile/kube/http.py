@@ -46,6 +46,7 @@ class Connection(asyncio.Protocol):
 
     def __init__(self) -> None:
         self.response = Response()
+        self.response.complete = True  # No answer is due before the first request either.
         self.reusable = False
         """Whether its last response has ended, and it may carry another request."""
         self._loop = asyncio.get_running_loop()
@@ -128,18 +129,22 @@ class Connection(asyncio.Protocol):
         del self.transport, self._parser
 
     def data_received(self, data: bytes) -> None:
-        if self.response.complete:
-            return self.close(ConnectionError("it sent an answer that nobody asked for"))
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.close(ConnectionError(f"its answer is not HTTP: {error}"))
 
+    def on_message_begin(self) -> None:
+        if self.response.complete:
+            self.close(failure := ConnectionError("it sent an answer that nobody asked for"))
+            # Only an exception stops the parser in the middle of what was read.
+            raise failure
+
     def on_status(self, reason: bytes) -> None:
         self.response.reason += reason
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.response.headers.append((name.lower(), value))
+        self.response.headers.append((name.lower(), value.strip(b" \t")))
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) < 200:

@@ -20,8 +20,9 @@ _BACKLOG_BYTES = 32_000
 def content(response: Response) -> bytes:
     body = b"".join(response.body)
     response.body.clear()
+    coding = ",".join(response.header(b"content-encoding")).lower()
     try:
-        return gzip.decompress(body) if response.header(b"content-encoding") == ["gzip"] else body
+        return gzip.decompress(body) if coding in ("gzip", "x-gzip") else body
     except (OSError, EOFError, zlib.error) as error:
         raise _garbled(error) from None
 
