@@ -152,6 +152,13 @@ class Plan:
         whole = (one for one in self.controllers if one.kind == spec.kind and not one.has_selector)
         return spec.model or next((one.model for one in whole), None)
 
+    def finalizers_of(self, kind: Kind) -> list[str]:
+        """Those that its controllers attach to objects of this kind, in any version."""
+        specs = (
+            s for s in self.controllers if (s.kind.group, s.kind.name) == (kind.group, kind.name)
+        )
+        return sorted({finalizer.name for spec in specs for finalizer in spec.finalizers})
+
     def add(self, spec: ControllerSpec) -> None:
         waiting = self.unattached_finalizers
         spec.finalizers += [finalizer for kind, finalizer in waiting if kind == spec.kind]

@@ -45,8 +45,6 @@ _CHANGES_MORE_THAN_FINALIZERS = " || ".join(
                 (f"oldObject{part}", f"object{part}"),
             )
         ),
-        "object.metadata.?finalizers.orValue([])"
-        ".exists(f, !(f in oldObject.metadata.?finalizers.orValue([])))",
     )
 )
 
@@ -176,7 +174,11 @@ def _expressions(selector: LabelSelector) -> list[Object]:
 def _conditions(plan: Plan, namespace: str, spec: AdmissionSpec) -> Iterator[tuple[str, str]]:
     """Leaves out what has to pass while no replica answers."""
     if "UPDATE" in spec.operations:
-        yield "changes-more-than-finalizers", _CHANGES_MORE_THAN_FINALIZERS
+        unknown = "!(f in oldObject.metadata.?finalizers.orValue([]))"
+        if attached := plan.finalizers_of(spec.kind):
+            unknown += f" && !(f in {json.dumps(attached)})"
+        adds = f"object.metadata.?finalizers.orValue([]).exists(f, {unknown})"
+        yield "changes-more-than-finalizers", f"{_CHANGES_MORE_THAN_FINALIZERS} || {adds}"
     if is_built_in(spec.kind) or spec.kind.group == "ray.io":
         # Anyone can choose a label or a name, so they count only where the operator itself lives.
         homes = json.dumps(sorted({namespace, Names.of(plan, namespace).namespace}))

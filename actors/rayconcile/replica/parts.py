@@ -19,7 +19,9 @@ class Parts:
 
     def start(self) -> list[asyncio.Task[None]]:
         """Tasks that end only by a fault."""
-        tasks = [asyncio.create_task(self.controllers.run())] if self.controllers else []
+        tasks = (
+            [asyncio.create_task(self.controllers.run(self._serves))] if self.controllers else []
+        )
         return [*tasks, self.webhooks.renewing] if self.webhooks else tasks
 
     async def drain(self) -> None:
@@ -44,3 +46,6 @@ class Parts:
 
     def more_metrics(self) -> bytes:
         return self.webhooks.metrics.exposition() if self.webhooks else b""
+
+    def _serves(self) -> bool:
+        return not (self.webhooks and self.webhooks.problems)

@@ -26,6 +26,8 @@ _PING_HOLD = 1.5
 _ANSWER_WITHIN = 5.0
 _START_WITHIN = 300.0
 _SETTLED_AFTER = 10.0
+_LOOK_AGAIN = 0.1
+_HELD_BACK = "no run starts until the webhooks serve"
 
 log = logging.getLogger("rayconcile")
 
@@ -57,11 +59,15 @@ class Supervisor:
             for index, kinds in enumerate(consumer_kinds(plan))
         ]
         self._restarts = 0
-        self._stopping = False
+        self._stopping = self._held_back = False
 
-    async def run(self) -> None:
+    async def run(self, webhooks_serve: Callable[[], bool] = lambda: True) -> None:
         """Raises if an actor cannot start the first time. After that it never gives up."""
-        duties = (self._backend.run(), *map(self._keep, (self._leader, *self._consumers)))
+        duties = (
+            self._backend.run(),
+            self._lead(webhooks_serve),
+            *map(self._keep, self._consumers),
+        )
         tasks = list(map(asyncio.create_task, duties))
         try:
             await asyncio.gather(*tasks)
@@ -85,7 +91,9 @@ class Supervisor:
         leader, *shares = answers = await asyncio.gather(*(slot.ask("snapshot") for slot in slots))
         problems = ["stopping"] if self._stopping else []
         problems += [
-            f"{slot.name} {'does not answer' if slot.actor else 'is starting'}"
+            _HELD_BACK
+            if slot is self._leader and self._held_back
+            else f"{slot.name} {'does not answer' if slot.actor else 'is starting'}"
             for slot, answer in zip(slots, answers, strict=True)
             if answer is None
         ]
@@ -127,6 +135,16 @@ class Supervisor:
 
     async def _ask_consumers(self, *call: Any, within: float = _ANSWER_WITHIN) -> list[Any]:
         return await asyncio.gather(*(slot.ask(*call, within=within) for slot in self._consumers))
+
+    async def _lead(self, webhooks_serve: Callable[[], bool]) -> None:
+        """A run's writes may need the webhooks. They need no actor, so this cannot deadlock."""
+        if not webhooks_serve():
+            self._held_back = True
+            log.info("%s", _HELD_BACK)
+            while self._stopping or not webhooks_serve():
+                await asyncio.sleep(_LOOK_AGAIN)
+            self._held_back = False
+        await self._keep(self._leader)
 
     async def _keep(self, slot: _Slot) -> None:
         failures = 0

@@ -51,12 +51,14 @@ class Admitter:
         self.spec = spec
         self._model = plan.model_checked_by(spec) if spec.role == "validator" else spec.model
         self._reader, self._state = reader, state
+        self._finalizers = plan.finalizers_of(spec.kind)
         self.caller = Caller(spec.title, min(spec.timeout, SERVER_PATIENCE - 0.5))
         self._log = RunLog(log, {"controller": spec.name})
 
     async def decide(self, request: AdmissionRequest) -> Decision:
         decision = Decision(request.subject)
-        if request.operation not in self.spec.operations or _only_drops_finalizers(request):
+        exempt = _only_changes_finalizers(request, self._finalizers)
+        if exempt or request.operation not in self.spec.operations:
             return decision
         about = Subject(self.spec.name, request.label, 0)
         for obj in filter(None, (request.object, request.old_object)):
@@ -139,14 +141,17 @@ def _read(model: type[Resource], obj: Object) -> tuple[Resource, InvalidObjectEr
     return model.from_wire(obj, lenient=True), invalid
 
 
-def _only_drops_finalizers(request: AdmissionRequest) -> bool:
-    """Generated configurations leave these out already. One written by hand may not."""
+def _only_changes_finalizers(request: AdmissionRequest, own: list[str]) -> bool:
+    """It removes any, or adds the operator's `own`.
+
+    Generated configurations leave these out already. One written by hand may not.
+    """
     new, old = request.object, request.old_object
     if new is None or old is None:
         return False
     finalizers = [obj["metadata"].get("finalizers") or [] for obj in (new, old)]
     ignored = {"finalizers": None, "managedFields": None}
-    return all(name in finalizers[1] for name in finalizers[0]) and all(
+    return all(name in finalizers[1] or name in own for name in finalizers[0]) and all(
         same((one | rest).get(key), (other | rest).get(key))
         for one, other, rest in (
             (new["metadata"], old["metadata"], ignored),
