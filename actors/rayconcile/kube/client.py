@@ -3,11 +3,9 @@
 import asyncio
 import contextlib
 import copy
-import difflib
 import logging
 import random
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -17,6 +15,8 @@ import tenacity
 from rayconcile.errors import ApiError
 from rayconcile.kube import bodies, cluster_id
 from rayconcile.kube.credentials import Credentials, Source
+from rayconcile.kube.discovery import Discovery
+from rayconcile.kube.http import Response
 from rayconcile.kube.kinds import Endpoint, Kind, Object
 from rayconcile.kube.limiter import RequestLimiter
 from rayconcile.kube.responses import content, parsed, warning_text, watch_events
@@ -28,7 +28,6 @@ MERGE_PATCH, JSON_PATCH = bodies.MERGE_PATCH, bodies.JSON_PATCH
 PAGE_SIZE = 500
 _ATTEMPTS = 5
 _TIMEOUT = 60.0
-_DISCOVERY_TTL = 60.0
 
 T = TypeVar("T")
 log = logging.getLogger("rayconcile")
@@ -51,8 +50,7 @@ class Client:
         self.throttle: Callable[[], Awaitable[None]] | None = None
         """Awaited before each `read` and `write`."""
         self._transport = Transport(credentials)
-        self._endpoints: dict[Kind, tuple[float, Endpoint]] = {}
-        self._discovering: defaultdict[Kind, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._discovery = Discovery()
         self._warned: set[str] = set()
         # Apart, so that reads of an API that hangs keep no status from being written.
         self._reads, self._writes = RequestLimiter(), RequestLimiter()
@@ -88,10 +86,25 @@ class Client:
         sent = dict(headers or ())
         if body is not None:
             sent["Content-Type"], body = content_type, bodies.encode(body, content_type)
-        response = await self._transport.send(method, path, params, sent, body, timeout)
+        response = await self._send(method, path, params, sent, body, timeout)
         for warning in response.header(b"warning"):
             self.warn_once(warning_text(warning))
         return parsed(content(response))
+
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        params: Params | None,
+        headers: Mapping[str, str],
+        body: bytes | None,
+        timeout: float,
+    ) -> Response:
+        try:
+            return await self._transport.send(method, path, params, headers, body, timeout)
+        except ApiError as error:
+            self._discovery.check_refusal(path, error)
+            raise
 
     async def read(
         self, path: str, params: Params | None = None, headers: Mapping[str, str] | None = None
@@ -105,7 +118,7 @@ class Client:
 
     async def find_text(self, path: str) -> str | None:
         async def text() -> str:
-            response = await self._transport.send("GET", path, None, {}, None, _TIMEOUT)
+            response = await self._send("GET", path, None, {}, None, _TIMEOUT)
             return content(response).decode(errors="replace")
 
         return await _unless_absent(self._reading(text))
@@ -162,6 +175,7 @@ class Client:
         paging = {**params, "limit": str(PAGE_SIZE)}
         while True:
             page = await self.read(path, paging, headers)
+            self._discovery.check_list(path, page)
             paging["continue"] = page["metadata"].get("continue")
             yield page
             if not paging["continue"]:
@@ -178,36 +192,7 @@ class Client:
 
     async def endpoint(self, kind: Kind, *, fresh: bool = False) -> Endpoint:
         """Discover how a kind is served. If it is not, an `ApiError` 404 says so."""
-        until, known = self._endpoints.get(kind, (0.0, None))
-        if known is not None and not fresh and time.monotonic() < until:
-            return known
-        if known is not None:
-            # Concurrent callers keep the old answer while this one asks.
-            self._endpoints[kind] = (time.monotonic() + _DISCOVERY_TTL, known)
-            return await self._discover(kind)
-        # A batch of runs in a new process asks once between them.
-        async with self._discovering[kind]:
-            if kind in self._endpoints:
-                return self._endpoints[kind][1]
-            return await self._discover(kind)
-
-    async def _discover(self, kind: Kind) -> Endpoint:
-        served = (await self.find(kind.root) or {}).get("resources") or []
-        kinds = {entry["kind"]: entry for entry in served if "/" not in entry["name"]}
-        if kind.name not in kinds:
-            self._endpoints.pop(kind, None)
-            nearest = difflib.get_close_matches(kind.name, kinds, 1)
-            # A custom kind's group always has a dot.
-            doubt = "is its CRD installed?" if "." in kind.group else "check its apiVersion"
-            hint = f"did you mean {nearest[0]}?" if nearest else doubt
-            raise ApiError(404, "NotFound", f"the API server does not serve {kind}; {hint}")
-        found = kinds[kind.name]
-        plural, names = found["name"], (entry["name"].partition("/") for entry in served)
-        parts = frozenset(part for whole, _, part in names if part and whole == plural)
-        stored = found.get("verbs") != ["create"]
-        endpoint = Endpoint(kind, plural, found["namespaced"], "status" in parts, parts, stored)
-        self._endpoints[kind] = (time.monotonic() + _DISCOVERY_TTL, endpoint)
-        return endpoint
+        return await self._discovery.endpoint(kind, self.find, fresh)
 
     def warn_once(self, text: str) -> None:
         if text not in self._warned and len(self._warned) <= 1000:

@@ -14,6 +14,7 @@ from rayconcile.api.tracking import RayWork, Tracker
 from rayconcile.errors import ApiError, RayconcileError, RunCancelled, TerminalError
 from rayconcile.kube import codec
 from rayconcile.kube.client import Client
+from rayconcile.kube.discovery import is_served_in_any_version
 from rayconcile.kube.kinds import Endpoint
 from rayconcile.model.resource import InvalidObjectError
 from rayconcile.observe.logs import RunLog, Subject, authors_traceback, shown, subject
@@ -150,14 +151,22 @@ class _Lifecycle:
         return await self._reconcile()
 
     async def _endpoint(self) -> tuple[Endpoint, bool]:
-        kind = self._spec.kind
+        """With `False` for an object that went with its CRD, and is still owed its deleted hook."""
+        kind, client = self._spec.kind, self._runner.client
+        namespaced, departs = "namespace" in self._obj["metadata"], self._run.purpose == "depart"
         try:
-            return await self._runner.client.endpoint(kind), True
+            endpoint = await client.endpoint(kind)
+            if endpoint.namespaced != namespaced:
+                endpoint = await client.endpoint(kind, fresh=True)
         except ApiError as error:
-            if error.status != 404 or self._run.purpose != "depart":
+            if error.status != 404 or not departs:
                 raise
-        # The object went with its CRD, and is still owed its deleted hook.
-        return Endpoint(kind, "", "namespace" in self._obj["metadata"], False), False
+            # One that only left the selector outlives a version that is no longer served.
+            selective = self._runner.finalizers.is_selective
+            if selective and await is_served_in_any_version(kind, client.find):
+                raise
+            return Endpoint(kind, "", namespaced, False), False
+        return endpoint, endpoint.namespaced == namespaced or not departs
 
     async def _reconcile(self) -> Requeue | None:
         primary, before = self._primary, self._primary.obj

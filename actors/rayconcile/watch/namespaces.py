@@ -40,7 +40,7 @@ class Namespaces:
 
     async def changes(self) -> AsyncGenerator[list[str], None]:
         """All names once they are known, and then each time those that may have come or gone."""
-        feed, news = self.reflector and self.reflector.feed, asyncio.Event()
+        feed, news = self.reflector.feed if self.reflector else None, asyncio.Event()
         changed = dict.fromkeys([one.key.name for one in feed.store] if feed else self._listed)
 
         def hear(names: Iterable[str]) -> None:

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from rayconcile.clock import Clock, now
 from rayconcile.errors import ApiError, RayconcileError
 from rayconcile.kube.client import Client, pause_after
+from rayconcile.kube.discovery import STALE
 from rayconcile.kube.kinds import Endpoint, Object
 from rayconcile.watch.feed import Feed
 
@@ -43,7 +44,7 @@ class Reflector:
         watch_timeout: float,
         clock: Clock = now,
         namespace: str | None = None,
-        on_state: Callable[["Reflector"], None] = lambda reflector: reflector.feed.on_state(),
+        on_state: Callable[["Reflector"], None] | None = None,
     ) -> None:
         """With a `namespace`, it fills that part of the feed alone."""
         self.feed, self.namespace = feed, namespace
@@ -58,7 +59,7 @@ class Reflector:
         self._client, self._watch_timeout, self._clock = client, watch_timeout, clock
         self._stall = math.ceil(watch_timeout) * 1.25 + 1
         self._heard_at = clock()
-        self._on_state = on_state
+        self._on_state = on_state or (lambda reflector: feed.on_state())
         self._namespaced: bool | None = None
         self._version: str | None = None
         self._failures = 0
@@ -258,7 +259,7 @@ class Reflector:
         expired = status == 410 or too_new
         # A 404 empties nothing: objects outlive a version that is no longer served, and to report
         # them deleted would run their hooks. The next list that succeeds settles what has gone.
-        if expired or status == 404 or self._broken_watches > _QUIET_RELISTS:
+        if expired or status in (404, STALE) or self._broken_watches > _QUIET_RELISTS:
             self._version = None
         if not expired or self._failures >= _QUIET_RELISTS:
             self._report(self._explain(verb, status, error), status)
@@ -267,7 +268,7 @@ class Reflector:
 
     def _explain(self, verb: str, status: int, error: RayconcileError) -> str:
         query = self.feed.query
-        if status == 404:
+        if status in (404, STALE):
             return f"waiting for {query.kind}: {error}"
         if status == 403 and self.endpoint is not None:
             namespace = self.endpoint.namespaced and (self.namespace or query.namespace)

@@ -230,7 +230,7 @@ def test_a_deleted_hook_runs_even_if_the_kind_went_with_its_object(
     replica = in_process(operator, fault_proxy.kubeconfig)
     settle(replica)
     # As in a worker that has just started.
-    replica.call(replica.consumers[0]._clients[-1]._endpoints.clear)
+    replica.call(replica.consumers[0]._clients[-1]._discovery._endpoints.clear)
     fault_proxy.reply(404, path="/apis/watches.example.com")
     kube.delete(WIDGET, "w")
     wait_for(lambda: ("main", "deleted", "w") in journal)
