@@ -9,17 +9,35 @@ import time
 import types
 from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 from rayconcile.api.context import BlockingContext, Context
 from rayconcile.api.controller import Method
 from rayconcile.api.plan import ControllerSpec, Handler
+from rayconcile.reconcile.meter import current_meter
+from rayconcile.reconcile.run import Purpose
 
 
 def is_async(handler: Handler) -> bool:
     return inspect.iscoroutinefunction(handler) or inspect.iscoroutinefunction(
         type(handler).__call__
     )
+
+
+def plain_purposes(spec: ControllerSpec) -> set[Purpose]:
+    """Which of a controller's runs call a plain handler, and so need a thread."""
+
+    def is_plain(handler: Any) -> bool:
+        if isinstance(handler, type):
+            handler = cast(Any, handler).reconcile
+        return not is_async(handler.func if isinstance(handler, Method) else handler)
+
+    called: dict[Purpose, list[Handler]] = {
+        "reconcile": [spec.handler],
+        "finalize": [finalizer.handler for finalizer in spec.finalizers],
+        "depart": spec.deleted,
+    }
+    return {purpose for purpose, handlers in called.items() if any(map(is_plain, handlers))}
 
 
 class Handlers:
@@ -101,9 +119,10 @@ class Handlers:
 
     def _caught(self, function: Callable[[], Any]) -> tuple[Any, BaseException | None]:
         # A future cannot carry StopIteration, and would stop the loop for SystemExit.
-        began = time.thread_time()
+        began, meter = time.thread_time(), current_meter.get()
         try:
-            return function(), None
+            with meter.measuring() if meter else contextlib.nullcontext():
+                return function(), None
         except BaseException as error:
             return None, error
         finally:

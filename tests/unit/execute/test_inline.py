@@ -1,9 +1,11 @@
-"""When a run in the consumer's own process is abandoned, with runs that the test plays by hand."""
+"""When a run in the consumer's own process starts and is abandoned. The test plays the runs."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from rayconcile.api.plan import Finalizer
 from rayconcile.api.settings import Settings
 from rayconcile.errors import RunCancelled
 from rayconcile.execute.inline import InlineExecutor
@@ -14,7 +16,18 @@ GRACE = Settings().cancel_grace
 
 
 @pytest.fixture
-def run(clock, timing, authority, specs_of, new_job):
+def executor_for(clock, timing, authority):
+    def make(specs, start):
+        facts = {"specs": specs, "timing": timing, "authority": authority, "clock": clock}
+        plan = SimpleNamespace(settings=Settings())
+        runners = SimpleNamespace(plan=plan, loop=clock.loop, open=dict, start=start)
+        return InlineExecutor(SimpleNamespace(changed=Signal(), **facts), runners, "one")
+
+    return make
+
+
+@pytest.fixture
+def run(clock, executor_for, specs_of, new_job):
     def start(controller, given, ticket, done):
         # A future stands in for the task, and the run goes on though it is cancelled.
         ticket.task = clock.loop.create_future()
@@ -25,10 +38,7 @@ def run(clock, timing, authority, specs_of, new_job):
         executor.tick()
         return job.abandoned
 
-    facts = {"specs": specs_of(a={}), "timing": timing, "authority": authority, "clock": clock}
-    plan = SimpleNamespace(settings=Settings())
-    runners = SimpleNamespace(plan=plan, loop=clock.loop, open=dict, start=start)
-    executor = InlineExecutor(SimpleNamespace(changed=Signal(), **facts), runners, "one")
+    executor = executor_for(specs_of(a={}), start)
     executor.submit(job := new_job())
     run = SimpleNamespace(job=job, after=after, cancel=lambda: executor.cancel(job, "it moved"))
     clock.advance()
@@ -69,3 +79,54 @@ def test_a_run_that_ended_well_and_waits_for_its_tracked_work_is_not_abandoned(r
     run.ticket.task = None
     run.ticket.stop("the run has ended")
     assert run.after(2 * GRACE) is None
+
+
+def test_plain_runs_that_come_with_no_room_wait_and_can_be_cancelled(
+    clock, executor_for, specs_of, new_job
+):
+    ends = []
+    executor = executor_for(specs_of(a={}), lambda *given: ends.append(given[-1]))
+    jobs = [new_job() for _ in range(executor.room("a") + 2)]
+    for job in jobs:
+        executor.submit(job)
+    *started, cancelled, last = jobs
+    assert [job for job in jobs if job.place] == started
+    assert executor.room("a") <= 0
+
+    executor.cancel(cancelled, "it moved")
+    assert cancelled.outcome.result().verdict == "cancelled"
+    clock.advance()
+    ends[0](Outcome(started[0].run.id, "done"))
+    clock.advance()
+    assert [job for job in jobs if job.place] == [*started, last]
+
+
+class AsyncClass:
+    async def reconcile(self, obj, ctx): ...
+
+
+class PlainClass:
+    def reconcile(self, obj, ctx): ...
+
+
+@pytest.mark.parametrize(
+    ("handler", "purpose", "paced"),
+    [
+        (PlainClass, "reconcile", True),
+        (PlainClass, "attach", False),
+        (AsyncClass, "reconcile", False),
+        (AsyncClass().reconcile, "reconcile", False),
+        (AsyncClass, "finalize", True),
+        (AsyncClass, "depart", True),
+    ],
+)
+def test_only_runs_that_call_a_plain_handler_are_paced(
+    executor_for, specs_of, new_job, handler, purpose, paced
+):
+    (spec,) = specs_of(a={"finalizers": [Finalizer("example.com/a", print)], "deleted": [print]})
+    executor = executor_for([replace(spec, handler=handler)], lambda *_: None)
+    jobs = [new_job() for _ in range(50)]
+    for job in jobs:
+        job.run = replace(job.run, purpose=purpose)
+        executor.submit(job)
+    assert (jobs[-1].place is None) == paced

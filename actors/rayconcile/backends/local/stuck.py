@@ -41,12 +41,16 @@ async def report_blocking(loop: asyncio.AbstractEventLoop) -> NoReturn:
             if (await asyncio.wait([answer], timeout=1))[0]:
                 break
             if waited == _BLOCKED_AFTER and not _is_debugged(thread):
-                log.warning(
-                    "%s has blocked the event loop for %d s, and every run waits for it; "
-                    "await what takes long, or make the handler a plain `def`",
-                    _place(thread) or "a handler",
-                    waited,
-                )
+                _warn(_place(thread))
+
+
+def _warn(place: str | None) -> None:
+    if place is None:
+        cause, remedy = "something", "if plain handlers compute, lower `concurrency` or use Ray"
+    else:
+        cause, remedy = place, "await what takes long, or make the handler a plain `def`"
+    text = "%s has blocked the event loop for %d s, and every run waits for it; %s"
+    log.warning(text, cause, _BLOCKED_AFTER, remedy)
 
 
 def exit_despite_threads(code: int) -> None:
