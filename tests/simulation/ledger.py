@@ -13,6 +13,8 @@ TERM_FELL = "a shard's term did not rise"
 OLD_RESULT = "an old term's result took effect"
 NOT_DELETED = "a deleted hook ran for an object that exists"
 UNCONVERGED = "it did not converge once faults stopped"
+UNBALANCED = "the shards were not evenly divided once faults stopped"
+ABANDONED_WRITE = "an abandoned run wrote"
 RAISED = "the runtime raised an error"
 
 
@@ -45,6 +47,10 @@ class Ledger(logging.Handler):
         self._newest_terms = {}
         """By name, the latest term in which any object of its shard has begun to run."""
         self._newest_runs = {}
+        self.jobs = {}
+        """By run id."""
+        self.endless = []
+        """The attempts whose handlers never end."""
 
     def note(self, text):
         self.trace.append(f"{self._timeline.now:11.6f} {text}")
@@ -59,6 +65,12 @@ class Ledger(logging.Handler):
         # The runtime survives these by design, but nothing here gives it cause to.
         if record.exc_info or getattr(record, "trace", "") or record.module == "feed":
             self.violate(RAISED, f"{text} {record.exc_info or getattr(record, 'trace', '')}")
+
+    def is_hung(self, uid, replica):
+        return any(
+            one.uid == uid and one.worker.alive and one.worker.replica == replica
+            for one in self.endless
+        )
 
     def submitted_first(self, job):
         """An object's first run since its consumer was resumed must start from nothing."""

@@ -7,6 +7,7 @@ import functools
 from rayconcile.controller.consumer import Consumer, consumer_kinds
 from rayconcile.errors import RayconcileError
 from rayconcile.execute import worker as workers
+from rayconcile.execute.inline import InlineExecutor
 from rayconcile.execute.messages import Poll
 from rayconcile.execute.nodes import Node, Nodes
 from rayconcile.execute.pool import Ending, WorkerPool
@@ -60,7 +61,8 @@ class Replica:
             nodes = Nodes("node", process.time)
             nodes.update([Node("node", "node", 0, {"CPU": 2})])
             consumer = Consumer(plan, index, incarnation, client, "node", process.time)
-            consumer.wire(_Pool(self._world, process, consumer, nodes))
+            executor = _Inline if self._world.scenario.inline else _Pool
+            consumer.wire(executor(self._world, process, consumer, nodes))
             return consumer
 
         return await self._start_actor("consumer", build)
@@ -116,19 +118,30 @@ class _Actor:
         self._world.kill_soon(self._process)
 
 
-class _Pool(WorkerPool):
-    """The real pool. It is its own launcher, and shows the ledger each object's first run."""
-
-    def __init__(self, world, process, consumer, nodes):
-        super().__init__(consumer, self, nodes)
-        self._world, self._process, self._consumer = world, process, consumer
+class _Observed:
+    """Shows the ledger each job that an executor is given."""
 
     def submit(self, job):
+        self._world.ledger.jobs[job.run.id] = job
         has_run = self._consumer.controllers[job.controller].wiring.consumer.has_run
         if (uid := codec.loads(job.run.body)["metadata"]["uid"]) not in has_run:
             has_run.add(uid)
             self._world.ledger.submitted_first(job)
         super().submit(job)
+
+
+class _Inline(_Observed, InlineExecutor):
+    def __init__(self, world, process, consumer, nodes):
+        super().__init__(consumer, Runners(world, process, consumer.plan), "node")
+        self._world, self._consumer = world, consumer
+
+
+class _Pool(_Observed, WorkerPool):
+    """The real pool. It is its own launcher."""
+
+    def __init__(self, world, process, consumer, nodes):
+        super().__init__(consumer, self, nodes)
+        self._world, self._process, self._consumer = world, process, consumer
 
     def launch(self, worker, avoid, ended):
         world, owner = self._world, self._process

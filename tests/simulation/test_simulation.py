@@ -20,7 +20,7 @@ from rayconcile.leader.shard_table import Table
 from rayconcile.reconcile.ticket import Ticket
 
 from .faults import FAULTS, SHARD_FAULTS
-from .ledger import OLD_RESULT, OLD_WRITE, RAN_TWICE, TWO_PLACES
+from .ledger import ABANDONED_WRITE, OLD_RESULT, OLD_WRITE, RAN_TWICE, TWO_PLACES
 from .world import Scenario, simulate
 
 MOST_SEEDS = 200
@@ -39,6 +39,7 @@ def test_no_rule_is_broken_in_ten_thousand_faults():
     assert faults.total() >= 10_000
     assert faults.keys() >= FAULTS.keys() | SHARD_FAULTS.keys()
     assert counts["leaders lost in mid-move"]
+    assert counts["writes tried by abandoned runs"]
     assert sum(faults[name] for name in FAULTS) >= 1500
     # Replicas that never got to work would break no rule.
     assert counts["terms"] >= 100
@@ -64,6 +65,10 @@ def balanced_unacknowledged(table, count, members, gone, real=Table.balanced):
     return real(table, count, members, gone)
 
 
+def abandon_and_excuse(ticket):
+    ticket.stopped = None
+
+
 SHARDED = {"sharded": True}
 FROZEN_UNFENCED = {"fenced": False, "frequent_fault": "replica frozen"}
 PROTECTIONS = {
@@ -87,6 +92,13 @@ PROTECTIONS = {
         SHARDED,
     ),
     "the seizure's wait": (membership, "lease_seconds", lambda _: 1, TWO_PLACES, SHARDED),
+    "refusing an abandoned run's writes": (
+        Ticket,
+        "abandon",
+        abandon_and_excuse,
+        ABANDONED_WRITE,
+        {"hangs": True, "inline": True},
+    ),
 }
 """What to replace and with what, the rule that must then break, and the seeds worth trying."""
 

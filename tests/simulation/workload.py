@@ -16,7 +16,7 @@ from rayconcile.reconcile.run import Outcome
 from rayconcile.watch.store import Record
 
 from .client import Client, endpoint_of
-from .ledger import NOT_DELETED, Attempt
+from .ledger import ABANDONED_WRITE, NOT_DELETED, Attempt
 from .server import LEASE, NAMESPACE
 
 WIDGET, GADGET = Kind("example.com", "v1", "Widget"), Kind("example.com", "v1", "Gadget")
@@ -41,12 +41,16 @@ class CarelessConsumer(CarefulConsumer):
         self.wiring.queue.clear()
 
 
+async def _unused(obj, ctx):
+    pass
+
+
 def plan_for(scenario, shards=None):
     """Two controllers share a kind, and so its objects' locks. `Runners` plays every handler."""
     controllers = [
-        ControllerSpec("paint", WIDGET, print, cancel_on_change=True, deleted=[print]),
-        ControllerSpec("stock", WIDGET, print, owns=(CHILD,), concurrency=2),
-        ControllerSpec("build", GADGET, print, **scenario.gadget_options),
+        ControllerSpec("paint", WIDGET, _unused, cancel_on_change=True, deleted=[_unused]),
+        ControllerSpec("stock", WIDGET, _unused, owns=(CHILD,), concurrency=2, timeout=3),
+        ControllerSpec("build", GADGET, _unused, **scenario.gadget_options),
     ]
     consumer = CarelessConsumer if scenario.careless else CarefulConsumer
     settings = scenario.settings.model_copy(update={"shards": shards or scenario.settings.shards})
@@ -72,12 +76,13 @@ def create(server, kind, name):
         server.create("configmaps", name, {}, ownerReferences=[owner])
 
 
-def unconverged(server, plan):
+def unconverged(server, plan, excused=()):
     """Each controller owes a status: the sum of the generations that it acted on."""
     for spec in plan.controllers:
         for name, obj in server.objects[endpoint_of(spec.kind).plural].items():
             inputs = [obj, server.find("configmaps", name)] if spec.owns else [obj]
-            if obj["status"].get(spec.name) != _generations(inputs):
+            done = obj["status"].get(spec.name) == _generations(inputs)
+            if not done and obj["metadata"]["uid"] not in excused:
                 yield f"{spec.name} on {name}"
 
 
@@ -93,6 +98,9 @@ class Runners:
         self._world, self._chance = world, world.chance
         self._client = Client(world.network, world.server, process)
         self._specs = {spec.name: spec for spec in world.plan.controllers}
+
+    def open(self):
+        pass
 
     def cpu(self):
         return {}
@@ -139,6 +147,8 @@ class Runners:
         for kind in spec.owns:
             path = endpoint_of(kind).path(NAMESPACE, meta["name"])
             inputs.append(await self._client.request("GET", path, timeout=2))
+        if self._hangs(attempt):
+            await self._hang(spec, run, ticket, attempt)
         await self._work()
         if world.network.strikes("handler fails"):
             return "error"
@@ -161,6 +171,28 @@ class Runners:
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.sleep(until - self.loop.time())
         await asyncio.sleep(lease / 4 * self._chance.random() ** 3)
+
+    def _hangs(self, attempt):
+        world = self._world
+        return world.scenario.hangs and world.network.strikes("handler never ends", 0.4)
+
+    async def _hang(self, spec, run, ticket, attempt):
+        """It swallows every cancellation, and once it is abandoned it keeps trying to write."""
+        ledger = self._world.ledger
+        ledger.endless.append(attempt)
+        if spec.timeout is not None:
+            ticket.deadline = ticket.clock() + spec.timeout
+
+        def store(late):
+            ledger.violate(ABANDONED_WRITE, str(attempt))
+
+        while not self._world.is_over:
+            with contextlib.suppress(asyncio.CancelledError, RunCancelled, ApiError):
+                await asyncio.sleep(1)
+                if ledger.jobs[run.id].abandoned is not None:
+                    ledger.counts["writes tried by abandoned runs"] += 1
+                    await self._client.write_under(ticket.permit, store, False)
+        raise asyncio.CancelledError
 
     def _store(self, spec, meta, value, attempt, late):
         server, plural = self._world.server, endpoint_of(spec.kind).plural

@@ -1,13 +1,14 @@
 """One seed from start to end: faults for a while, then calm until everything has converged."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import random
 import traceback
 import uuid
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 from unittest import mock
@@ -20,7 +21,7 @@ from rayconcile.watch import slices
 
 from . import workload
 from .faults import FAULTS, SHARD_FAULTS
-from .ledger import RAISED, UNCONVERGED, Ledger
+from .ledger import RAISED, UNBALANCED, UNCONVERGED, Ledger
 from .loop import Process, Timeline
 from .network import Network
 from .replica import Replica
@@ -47,6 +48,10 @@ class Scenario:
     careless: bool
     sliced: bool
     """Whether each step of a pass or a list takes a turn of its own."""
+    inline: bool
+    """Whether runs happen in the consumer's process, as on the local runtime."""
+    hangs: bool
+    """Whether some handlers never end."""
 
     @property
     def fenced(self):
@@ -83,7 +88,8 @@ class Scenario:
         rate = chance.choice((0.5, 1, 1, 2))
         careless, sliced = chance.random() < 0.5, chance.random() < 0.5
         replicas, frequent = chance.choice((2, 2, 3)), chance.choice(list(_faults_for(settings)))
-        return cls(replicas, settings, options, rate, frequent, careless, sliced)
+        inline, hangs = chance.random() < 0.25, chance.random() < 0.4
+        return cls(replicas, settings, options, rate, frequent, careless, sliced, inline, hangs)
 
 
 def _faults_for(settings):
@@ -104,8 +110,8 @@ class Result:
 
 
 class World:
-    def __init__(self, seed):
-        self.scenario, self.chance = Scenario.of(seed), random.Random(seed)
+    def __init__(self, seed, **changes):
+        self.scenario, self.chance = replace(Scenario.of(seed), **changes), random.Random(seed)
         self.plan, self.timeline = workload.plan_for(self.scenario), Timeline()
         self.network = Network(self.timeline, self.chance, self.plan.settings.lease_duration * 1.5)
         self.server = Server(self.network, self.scenario.fenced)
@@ -147,11 +153,12 @@ class World:
         """Part of a fault, which is left out if faults have stopped by then."""
         self.timeline.after(delay, lambda: self.network.fault_rate and fault(*arguments))
 
-    def start(self):
+    def start(self, replicas=None):
         for kind, names in workload.NAMES.items():
             for name in names:
                 workload.create(self.server, kind, name)
-        self.replicas = {name: Replica(self, name) for name in "ABC"[: self.scenario.replicas]}
+        names = replicas or "ABC"[: self.scenario.replicas]
+        self.replicas = {name: Replica(self, name) for name in names}
 
     def run(self):
         self.start()
@@ -164,10 +171,15 @@ class World:
             replica.next_plan = self.plan
             if replica.plan is not self.plan:
                 replica.stop()
-        while (left := self._unfinished()) and self.timeline.now < _STORM + _LONGEST_CALM:
+        self.settle()
+
+    def settle(self, patience=_LONGEST_CALM):
+        end = self.timeline.now + patience
+        while (self._unfinished() or self._unbalanced()) and self.timeline.now < end:
             self.timeline.advance(0.25)
-        if left:
-            self.ledger.violate(UNCONVERGED, ", ".join(left))
+        for rule, left in ((UNCONVERGED, self._unfinished()), (UNBALANCED, self._unbalanced())):
+            if left:
+                self.ledger.violate(rule, ", ".join(left))
         for error in self.timeline.errors:
             # A call's failure goes unread if its caller had stopped waiting.
             if not isinstance(error, ActorError):
@@ -187,13 +199,24 @@ class World:
             self.ledger.note(f"FAULT: {name}: {struck}")
 
     def _unfinished(self):
-        left = list(workload.unconverged(self.server, self.plan))
-        left += [f"{one} holds a lock" for one in self.living("consumer") if _holds_locks(one)]
-        if self.scenario.sharded:
-            roles = [one.role for one in self.living("leader") if one.role]
-            left += unbalanced(self.server, roles, len(self.replicas), self.plan.settings.shards)
+        """An object is excused only while a handler hangs on it in the replica that works it."""
+        left, excused = [], set()
+        for process in filter(lambda one: one.role, self.living("consumer")):
+            consumer = process.role
+            hung = functools.partial(self.ledger.is_hung, replica=process.replica)
+            left += [f"{process} locks {uid}" for uid in consumer.locks.shards if not hung(uid)]
+            for controller in consumer.controllers.values() if consumer.term else ():
+                keys = (member.key for member in controller.subscription.members.values())
+                excused.update(key.uid for key in keys if hung(key.uid) and controller.owns(key))
+        left += workload.unconverged(self.server, self.plan, excused)
         leaders = self.assigning() if self.scenario.sharded else self.leading()
         return left if len(leaders) == 1 else [*left, f"{leaders} lead"]
+
+    def _unbalanced(self):
+        if not self.scenario.sharded:
+            return []
+        roles = [one.role for one in self.living("leader") if one.role]
+        return list(unbalanced(self.server, roles, len(self.replicas), self.plan.settings.shards))
 
 
 def unbalanced(server, roles, replicas, shards):
@@ -209,10 +232,6 @@ def unbalanced(server, roles, replicas, shards):
         given = role.shards and role.issuer.authority.term and table.of(role.shards.membership.name)
         if working != given or abs(len(working) - shards / replicas) >= 1:
             yield f"a replica works {working}, and is given {given}"
-
-
-def _holds_locks(process):
-    return process.role is not None and len(process.role.locks) > 0
 
 
 @contextlib.contextmanager
