@@ -5,18 +5,20 @@ import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.results import Results
 from benchmarks.testbed import CONTENDERS, SAMPLE, Contender, Testbed
-from rayconcile.testing import Replica
+from rayconcile.testing import Replica, wait_for
 
 OURS, KOPF = "rayconcile-local", "kopf-event"
 MEMORY, CPU = "MB once all have converged", "CPU ms an object, from launch"
 FIRST, RATE = "s from launch to the first of many writes", "objects/s, with the launch"
 FIRST_OF_ONE = "s from launch to the only object's write"
 LATENCY, RELOAD = "idle ms from spec change to status seen", "s from a saved edit to its write"
+COMPUTING = "time from launch, over the handlers' CPU time"
+EXTRA_RUNS, WAITING = "runs beyond one for each object", "s from launch, for those that wait"
 
 
 def local(testbed: Testbed, results: Results) -> None:
@@ -56,6 +58,32 @@ def local_latency(testbed: Testbed, results: Results) -> None:
         results.target(f"{figure}, over kopf", results.ratio(figure, OURS, KOPF), most=most)
 
 
+def plain_handlers(testbed: Testbed, results: Results) -> None:
+    """The local runtime: 100 plain handlers that compute for 0.3 s, and 100 that wait for 1 s"""
+    count, burn = testbed.scaled(100), 0.3
+    for _ in range(testbed.runs):
+        seconds, runs = _plain(testbed, [{"burn": burn}] * count)
+        results.add(COMPUTING, OURS, seconds / (count * burn))
+        results.add(EXTRA_RUNS, OURS, runs - count)
+        results.add(WAITING, OURS, _plain(testbed, [{"wait": 1}] * count)[0])
+    results.show(COMPUTING, EXTRA_RUNS, WAITING)
+    results.target(COMPUTING, results.median(COMPUTING, OURS), most=1.2)
+    results.target(EXTRA_RUNS, results.largest(EXTRA_RUNS, OURS), most=0)
+    results.target(WAITING, results.median(WAITING, OURS), most=5)
+
+
+def _plain(testbed: Testbed, specs: Sequence[Mapping[str, float]]) -> tuple[float, int]:
+    """The seconds from launch to the last write, and the number of runs."""
+    namespace, name = testbed.namespace(specs), testbed.new_round()
+    with testbed.observe(namespace) as observer:
+        launched_at = time.time()
+        with _replica(testbed, CONTENDERS / "plain.py", namespace, name) as replica:
+            last = observer.wait(f"{name}:0", len(specs))[-1]
+            running = Contender(name, launched_at, [replica.pid], replica)
+            wait_for(lambda: not running.kind()["controllers"][0]["running"])
+            return last - launched_at, running.runs()
+
+
 def reload(testbed: Testbed, results: Results) -> None:
     """The local runtime with --reload: from a saved edit to a write by the new code"""
     namespace = testbed.namespace([{}])
@@ -64,7 +92,7 @@ def reload(testbed: Testbed, results: Results) -> None:
             shutil.copy(CONTENDERS / name, folder)
         work = Path(folder, "work.py")
         source = work.read_text()
-        with _replica(testbed, Path(folder), namespace, "unedited", "--reload"):
+        with _replica(testbed, Path(folder, "on_rayconcile.py"), namespace, "unedited", "--reload"):
             observer.wait("unedited:0")
             for number in range(3 * testbed.runs):
                 # Nobody types faster.
@@ -83,13 +111,13 @@ def _start(testbed: Testbed, who: str, namespace: str) -> Iterator[Contender]:
             yield running
         return
     name, launched_at = testbed.new_round(), time.time()
-    with _replica(testbed, CONTENDERS, namespace, name) as replica:
+    with _replica(testbed, CONTENDERS / "on_rayconcile.py", namespace, name) as replica:
         yield Contender(name, launched_at, [replica.pid], replica)
 
 
-def _replica(testbed: Testbed, folder: Path, namespace: str, name: str, *flags: str) -> Replica:
+def _replica(testbed: Testbed, file: Path, namespace: str, name: str, *flags: str) -> Replica:
     return Replica(
-        folder / "on_rayconcile.py",
+        file,
         testbed.plane.kubeconfig,
         namespace=namespace,
         env={"BENCH_ROUND": name},
