@@ -43,7 +43,7 @@ async def _measure(sizes: tuple[int, int], runs: int, results: Results) -> None:
                 began = time.thread_time()
                 for number in range(_READS):
                     # A stride through the whole store, so that CPU caches favour no size unduly.
-                    (_,) = await read_cache(read(number * 7919 % size), [informer], _never)
+                    (_,) = await read_cache(read(number * 7919 % size), [informer])
                 cost = (time.thread_time() - began) / _READS * 1e6
                 results.add(f"microseconds for a list by {way}", f"{size} objects", cost)
 
@@ -54,7 +54,7 @@ async def _informer(size: int) -> Informer:
     informer.indexes.declared["host"] = Index(feed, lambda obj: [obj["data"]["host"]])
     await feed.replace(map(_object, range(size)))
     # The first read by label builds that index.
-    await read_cache(_WAYS["label"](0), [informer], _never)
+    await read_cache(_WAYS["label"](0), [informer])
     return informer
 
 
@@ -62,7 +62,3 @@ def _object(number: int) -> Object:
     names = {"name": f"map-{number}", "namespace": "bench", "uid": f"uid-{number}"}
     metadata = {**names, "resourceVersion": "1", "labels": {"app": "bench", "id": str(number)}}
     return {"metadata": metadata, "data": {"host": f"host-{number}", "notes": "n" * 500}}
-
-
-async def _never(condition: Callable[[], bool]) -> None:
-    raise AssertionError("the feed is full, so no read waits")

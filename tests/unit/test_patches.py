@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rayconcile.reconcile.applied import already_applied
+from rayconcile.children.unchanged import already_applied
 from rayconcile.reconcile.patches import differs_beyond, finalizer_patch, status_patch
 
 NAMES = st.sampled_from(["a", "b/c", "d~1"])

@@ -97,8 +97,8 @@ class Buffer:
         self.status: Object = {}
         self.conditions: dict[str, Object] = {}
         self.events: list[RecordedEvent] = []
-        self.unfinished_applies = 0
-        """Begun, and failed or not yet ended. What they were for must not be pruned."""
+        self.unfinished_applies: dict[object, tuple[str, Exception | None]] = {}
+        """What each was for, and its error if it has ended. They hold back the prune."""
         self._calls: list[tuple[str, Awaited[Any]]] = []
 
     async def flush_status(self, backend: Backend) -> None:
@@ -278,21 +278,23 @@ class Context(_Facts):
         over if it has none, or that one is gone. With `owned=False` it is no child, and may belong
         to anyone. Applies with different `field_manager` names keep each other's fields.
         """
-        self._buffer.unfinished_applies += 1
-        manifest = _manifest(obj)
-        if not manifest["metadata"].get("name"):
-            raise ConfigError(f"the {manifest['kind']} has no metadata.name, which apply needs")
-        if adopt and not owned:
-            raise ConfigError("adopt=True makes it a child, and owned=False does not; keep one")
-        if field_manager is not None and not _is_manager(field_manager):
-            raise ConfigError(
-                f"field_manager is {field_manager!r:.200}; "
-                f"give printable text of 1 to {_LONGEST_MANAGER} bytes"
-            )
+        unfinished, this = self._buffer.unfinished_applies, object()
+        try:
+            manifest = _manifest(obj)
+            _check_apply(manifest, owned, field_manager, adopt)
+        except Exception as error:
+            unfinished[this] = ("a manifest", error)
+            raise
+        what = f"{manifest['kind']} {manifest['metadata']['name']}"
+        unfinished[this] = (what, None)
 
         async def call() -> Object:
-            applied = await self._backend.apply(manifest, owned, field_manager, adopt)
-            self._buffer.unfinished_applies -= 1
+            try:
+                applied = await self._backend.apply(manifest, owned, field_manager, adopt)
+            except Exception as error:
+                unfinished[this] = (what, error)
+                raise
+            del unfinished[this]
             return applied
 
         return self._buffer.expect_await("apply", call())
@@ -354,13 +356,33 @@ class Context(_Facts):
 def _manifest(obj: Any) -> Object:
     manifest = to_wire(obj)
     if not isinstance(manifest, dict):
-        raise TypeError(f"a manifest is a dict or a model, not {type(obj).__name__}")
+        advice = "; send each of its items by itself" if isinstance(manifest, list) else ""
+        raise TypeError(f"a manifest is a dict or a model, not {type(obj).__name__}{advice}")
     if missing := [name for name in ("apiVersion", "kind") if not manifest.get(name)]:
         raise ValueError(f"the manifest has no {' and no '.join(missing)}")
     manifest["metadata"] = manifest.get("metadata") or {}
     if not isinstance(manifest["metadata"], dict):
         raise TypeError("a manifest's metadata is a dict, such as {'name': 'web'}")
+    kind = str(manifest["kind"])
+    named = manifest["metadata"].keys() & {"name", "generateName"}
+    if kind.endswith("List") and "items" in manifest and (kind == "List" or not named):
+        raise ConfigError(
+            f"a {kind} is several objects; send each by itself, "
+            "as in `for item in manifest['items']: await ctx.apply(item)`"
+        )
     return manifest
+
+
+def _check_apply(manifest: Object, owned: bool, field_manager: object, adopt: bool) -> None:
+    if not manifest["metadata"].get("name"):
+        raise ConfigError(f"the {manifest['kind']} has no metadata.name, which apply needs")
+    if adopt and not owned:
+        raise ConfigError("adopt=True makes it a child, and owned=False does not; keep one")
+    if field_manager is not None and not _is_manager(field_manager):
+        raise ConfigError(
+            f"field_manager is {field_manager!r:.200}; "
+            f"give printable text of 1 to {_LONGEST_MANAGER} bytes"
+        )
 
 
 def _is_manager(name: object) -> bool:

@@ -12,6 +12,7 @@ from rayconcile.api.components import ListWatcher
 from rayconcile.api.plan import ControllerSpec, Plan
 from rayconcile.api.tracking import RayWork
 from rayconcile.api.watch import Watch
+from rayconcile.children.copies import ChildWatch, Copies, Place, copies_at
 from rayconcile.clock import Clock, now
 from rayconcile.controller.controller import Controller
 from rayconcile.controller.heap import Heap
@@ -33,8 +34,7 @@ from rayconcile.observe.logs import authors_traceback
 from rayconcile.observe.snapshot import KindSnapshot, ObjectSnapshot
 from rayconcile.queue.backoff import backoff
 from rayconcile.reconcile.ticket import DEPOSED
-from rayconcile.watch.cache import CacheRead, is_shown, read_cache, read_child
-from rayconcile.watch.children import ChildWatch
+from rayconcile.watch.cache import CacheRead, is_shown, read_cache
 from rayconcile.watch.feed import Feed, Query
 from rayconcile.watch.index import Index
 from rayconcile.watch.informer import Informer
@@ -42,7 +42,7 @@ from rayconcile.watch.namespaces import Namespaces
 from rayconcile.watch.secondary import SecondaryRoute
 from rayconcile.watch.slices import Slicer
 from rayconcile.watch.strategy import owned_query, primary_feeds, watch_query
-from rayconcile.watch.written import RecentWrites
+from rayconcile.watch.written import RecentWrites, Written
 
 _TICK = 0.1
 """How often deadlines are checked."""
@@ -178,13 +178,13 @@ class Consumer:
 
     async def read_cache(self, controller: str, read: CacheRead) -> list[bytes]:
         """From the watches of that controller's kind, whichever others share this consumer."""
-        if read.owner and read.name:
-            informer = self._child_watches[read.kind].informer
-            return await read_child(read, informer, self.changed.until)
         kind = self.controllers[controller].spec.kind
         kin = (one for one in self.controllers.values() if one.spec.kind == kind)
         informers = list(dict.fromkeys(each for one in kin for each in one.informers))
-        return await read_cache(read, informers, self.changed.until)
+        return await read_cache(read, informers)
+
+    async def read_children(self, asked: Mapping[Place, Sequence[Written]]) -> Copies:
+        return copies_at(asked, self._child_watches)
 
     async def enqueue(self, controller: str, name: str, namespace: str | None = None) -> bool:
         return not self._draining and self.controllers[controller].enqueue_named(name, namespace)
@@ -246,7 +246,7 @@ class Consumer:
             self._route(controller, owned_query(kind, settings), None)
             if kind not in self._child_watches:
                 self._child_watches[kind] = ChildWatch(controller.informers[-1], self.kinds)
-            controller.children.append(self._child_watches[kind])
+            controller.children[kind] = self._child_watches[kind]
         for watch in spec.watches:
             self._route(controller, watch_query(watch, settings), watch)
         duties: list[tuple[str, Callable[[], Awaitable[None]]]] = []

@@ -9,12 +9,13 @@ from typing import Any, Protocol
 from rayconcile.api.components import Key, LeaderAwareConsumer, Reconciler, Wiring
 from rayconcile.api.plan import ControllerSpec, Plan, Selector
 from rayconcile.api.results import Requeue
+from rayconcile.children.copies import ChildWatch, children_of
 from rayconcile.controller.locks import Locks
 from rayconcile.controller.shards import OwnedShards
 from rayconcile.errors import TerminalError
 from rayconcile.execute.exclusive import HELD_UP_AFTER
 from rayconcile.execute.state import Executor, Job, Owner
-from rayconcile.kube.kinds import Object
+from rayconcile.kube.kinds import Kind, Object
 from rayconcile.leader.grant import Term
 from rayconcile.model.quantities import Shape, shape_of
 from rayconcile.observe.logs import authors_traceback
@@ -23,7 +24,6 @@ from rayconcile.queue.backoff import backoff
 from rayconcile.queue.defaults import default_components
 from rayconcile.reconcile.run import Outcome, Purpose, Run
 from rayconcile.reconcile.ticket import DEPOSED
-from rayconcile.watch.children import ChildWatch, copies_for
 from rayconcile.watch.feed import Feed
 from rayconcile.watch.informer import Informer
 from rayconcile.watch.passes import Passes
@@ -72,7 +72,7 @@ class Controller(Reconciler):
         self.plan, self.spec, self.primary, self.executor = host.plan, spec, primary, executor
         self.informers = [primary]
         """Every watch that must be synced before a run, or a change could be missed."""
-        self.children: list[ChildWatch] = []
+        self.children: dict[Kind, ChildWatch] = {}
         """One for each kind in `owns`."""
         memory = 2 * host.timing.silence + settings.retry_period
         by_namespace = settings.namespace_selector is not None
@@ -239,10 +239,11 @@ class Controller(Reconciler):
             progress.failures + 1,
             member.is_unsure,
             self._host.recent_writes.of(member.key.uid),
-            copies_for(member.key.uid, self.children),
+            children_of(member.key.uid, self.children),
             self.installation,
             reattach,
             member.was_held if member.departed is None else member.departed.own,
+            progress.fingerprints,
         )
         shape = self._shape(record) if purpose == "reconcile" else ()
         return Job(self.spec.name, run, term, shape, progress.crashes, self._clock())
@@ -298,6 +299,9 @@ class Controller(Reconciler):
     def _next(self, member: Member, job: Job) -> Requeue | None:
         outcome, purpose, progress = job.outcome.result(), job.run.purpose, member.progress
         verdict = outcome.verdict
+        if purpose == "reconcile" and verdict in ("done", "requeue", "terminal", "error"):
+            progress.fingerprints = outcome.fingerprints or progress.fingerprints
+            progress.held_back = outcome.held_back
         if verdict == "cancelled" or (verdict == "crashed" and not outcome.error):
             return self._again(progress, progress.ran_for, job.hold)
         if verdict == "crashed" or (verdict == "unschedulable" and progress.error != outcome.error):

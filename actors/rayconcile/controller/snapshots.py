@@ -19,7 +19,7 @@ from rayconcile.observe.snapshot import (
 from rayconcile.watch.informer import Informer
 from rayconcile.watch.subscription import Member
 
-_FAILING_SHOWN = 20
+_SHOWN = 20
 _PROBLEM_LASTS = 60.0
 """A worker repeats its problem, so one that goes unrepeated went with its worker."""
 
@@ -102,11 +102,13 @@ def _watch(informer: Informer, role: str) -> WatchSnapshot:
 async def _controller(consumer: Observed, controller: Controller) -> ControllerSnapshot:
     spec, subscription, now = controller.spec, controller.subscription, consumer.clock()
     members = (*subscription.members.values(), *subscription.departed.values())
-    failing, due = [], 0
+    failing, held_back, due = [], [], 0
     async for member in consumer.slicer.each(members if subscription.active else ()):
         due += member.progress.due is not None and member.progress.due <= now
         if member.progress.error:
             failing.append(member)
+        if member.progress.held_back:
+            held_back.append(member)
     problems = [*(one.problem for one in controller.informers), controller.executor.problem]
     return ControllerSnapshot(
         name=spec.name,
@@ -120,7 +122,9 @@ async def _controller(consumer: Observed, controller: Controller) -> ControllerS
         running=_runs(controller.jobs, consumer.clock()),
         abandoned=_runs(controller.abandoned, consumer.clock()),
         failing_count=len(failing),
-        failing=[_object(consumer, controller, member) for member in failing[:_FAILING_SHOWN]],
+        failing=[_object(consumer, controller, member) for member in failing[:_SHOWN]],
+        held_back_count=len(held_back),
+        held_back=[_object(consumer, controller, member) for member in held_back[:_SHOWN]],
         counters=controller.counters,
     )
 
@@ -153,4 +157,5 @@ def _object(consumer: Observed, controller: Controller, member: Member) -> Objec
         error=progress.error,
         failures=progress.failures,
         next_run_in=wait,
+        held_back=progress.held_back,
     )

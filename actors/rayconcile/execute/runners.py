@@ -5,13 +5,14 @@ each controller's code.
 import asyncio
 import contextlib
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NoReturn, cast
 
 import uvloop
 
 from rayconcile.api.plan import Plan
 from rayconcile.api.tracking import RayWork
+from rayconcile.children.copies import Copies, Place
 from rayconcile.execute.lifespans import LifespanKeeper
 from rayconcile.kube.client import Client
 from rayconcile.reconcile.lifecycle import Runner
@@ -19,6 +20,7 @@ from rayconcile.reconcile.lifespan import CLOSE_WITHIN, Lifespan
 from rayconcile.reconcile.run import Outcome, Run
 from rayconcile.reconcile.ticket import Ticket
 from rayconcile.watch.cache import CacheRead
+from rayconcile.watch.written import Written
 
 
 def start_loop(name: str) -> asyncio.AbstractEventLoop:
@@ -112,6 +114,9 @@ class _Home:
 
     async def read_cache(self, read: CacheRead) -> list[bytes]:
         return cast(list[bytes], await self._runners.ask("read_cache", self._controller, read))
+
+    async def read_children(self, asked: Mapping[Place, Sequence[Written]]) -> Copies:
+        return cast(Copies, await self._runners.ask("read_children", asked))
 
     async def enqueue(self, controller: str, name: str, namespace: str | None) -> bool:
         return bool(await self._runners.ask("enqueue", controller, name, namespace))

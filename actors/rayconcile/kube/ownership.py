@@ -8,11 +8,8 @@ from rayconcile.kube.kinds import Object
 OWNER_LABEL = "rayconcile.io/owner-uid"
 
 
-def adopt(child: Object, owner: Object, blocking: bool = True) -> None:
-    """Mark `child`, whose namespace is already set, as controlled by `owner`.
-
-    With `blocking`, a foreground deletion of the owner waits for the child.
-    """
+def adopt(child: Object, owner: Object) -> None:
+    """Mark `child`, whose namespace is already set, as controlled by `owner`."""
     meta, owner_meta = child["metadata"], owner["metadata"]
     references = meta.get("ownerReferences") or []
     others = [ref for ref in references if ref.get("uid") != owner_meta["uid"]]
@@ -26,7 +23,7 @@ def adopt(child: Object, owner: Object, blocking: bool = True) -> None:
         meta["labels"] = {**(meta.get("labels") or {}), OWNER_LABEL: owner_meta["uid"]}
         return
     given: Object = next((ref for ref in references if ref not in others), {})
-    reference: Object = {"blockOwnerDeletion": True} if blocking else {}
+    reference: Object = {"blockOwnerDeletion": True}
     reference |= {**given, "apiVersion": owner["apiVersion"], "kind": owner["kind"]}
     reference |= {"name": owner_meta["name"], "uid": owner_meta["uid"], "controller": True}
     meta["ownerReferences"] = [*others, reference]
@@ -46,12 +43,12 @@ def controller_of(obj: Object) -> tuple[str | None, str]:
 
 
 def without_controller(obj: Object) -> Object:
-    """The fields of its metadata that name a controller, as they are with that one taken out."""
+    """The merge patch of its metadata that takes out its controller."""
     meta, reference, fields = obj["metadata"], controller_reference(obj), dict[str, Any]()
     if reference:
         fields["ownerReferences"] = [ref for ref in meta["ownerReferences"] if ref is not reference]
     if OWNER_LABEL in (meta.get("labels") or ()):
-        fields["labels"] = {k: v for k, v in meta["labels"].items() if k != OWNER_LABEL}
+        fields["labels"] = {OWNER_LABEL: None}
     return fields
 
 

@@ -56,6 +56,12 @@ def replica_report(replica: ReplicaSnapshot) -> RenderableType:
         ((obj.object, obj.controller, _next(obj), _text(obj.error, "red")) for obj in failing),
         sum(one.failing_count for one in controllers) - len(failing),
     )
+    held = [obj for one in controllers for obj in one.held_back]
+    parts += _section(
+        ("HELD BACK", "CONTROLLER", "WHY"),
+        ((obj.object, obj.controller, _text(obj.held_back, "yellow")) for obj in held),
+        sum(one.held_back_count for one in controllers) - len(held),
+    )
     return Group(*parts)
 
 
@@ -70,6 +76,7 @@ def object_report(objects: Sequence[ObjectSnapshot]) -> RenderableType:
                     f"because: {obj.last_run_reason}" if obj.last_run_reason else "never"
                 ),
                 "Skipped": _text(obj.skipped, "yellow"),
+                "Held back": _text(obj.held_back, "yellow"),
                 "Last error": _text(obj.error + times, "red"),
                 "Next run": Text(_next(obj)),
             }

@@ -55,6 +55,8 @@ class ObjectSnapshot:
     shard: int | None = None
     owner: str | None = None
     """The member that has its shard."""
+    held_back: str = ""
+    """Which of its children were not pruned, and why."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,9 @@ class ControllerSnapshot:
     counters: Counters
     abandoned: list[RunningSnapshot] = field(default_factory=list)
     """Runs that were told to stop and go on. They cannot write, and only their objects wait."""
+    held_back_count: int = 0
+    held_back: list[ObjectSnapshot] = field(default_factory=list)
+    """The first few objects with children that were not pruned."""
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,18 @@
 """What a context's methods do against a real cluster."""
 
 import builtins
-import functools
-from collections.abc import Container
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 from rayconcile.api.context import Backend
+from rayconcile.api.plan import ControllerSpec, Plan
 from rayconcile.api.references import index_named
+from rayconcile.children.claims import hide_claims
+from rayconcile.children.cluster import despite_conflicts
+from rayconcile.children.copies import Copies, Place
+from rayconcile.children.managers import Managers
+from rayconcile.children.run import Children
 from rayconcile.errors import ApiError, ConfigError, RayconcileError
 from rayconcile.kube import codec
 from rayconcile.kube.client import JSON_PATCH, MERGE_PATCH
@@ -15,58 +20,53 @@ from rayconcile.kube.kinds import Endpoint, Kind, Object, segment
 from rayconcile.kube.subresources import not_served, request_for
 from rayconcile.model.resource import InvalidObjectError, KindLike, kind_of
 from rayconcile.observe.logs import Subject
-from rayconcile.reconcile.children import ChildPolicy, Children, despite_conflicts
-from rayconcile.reconcile.copies import Copies
+from rayconcile.reconcile.child_requests import ChildRequests
 from rayconcile.reconcile.patches import guard
 from rayconcile.reconcile.primary import Primary
+from rayconcile.reconcile.run import Run
 from rayconcile.reconcile.shared_reads import SharedReads
 from rayconcile.reconcile.writer import Writer
 from rayconcile.watch.cache import CacheRead, PartialCacheError
-from rayconcile.watch.children import ChildCopies
 from rayconcile.watch.feed import Query
-from rayconcile.watch.written import WriteLog, Written
+from rayconcile.watch.written import Written
 
 
 class Home(Protocol):
     """What a run may ask of its consumer."""
 
     async def read_cache(self, read: CacheRead) -> list[bytes]: ...
+    async def read_children(self, asked: Mapping[Place, Sequence[Written]]) -> Copies: ...
     async def enqueue(self, controller: str, name: str, namespace: str | None) -> bool: ...
 
 
-async def _read_cache(
-    primary: Primary, log: WriteLog, reads: SharedReads, home: Home, read: CacheRead
-) -> list[bytes]:
-    """The answer shows the run's own writes."""
-    written = log.about(read.kind, read.name)
-    itself = read.kind == primary.endpoint.kind and read.name in (None, primary.key.name)
-    if itself and not primary.gone:
-        written.append(Written.of(primary.obj))
-    return await reads.read(replace(read, written=tuple(written)), home.read_cache)
+class Process(Protocol):
+    """What the runs of one controller share in one process."""
+
+    plan: Plan
+    spec: ControllerSpec
+    home: Home
+    reads: SharedReads
+    managers: Managers
 
 
 class LiveBackend(Backend):
     def __init__(
-        self,
-        primary: Primary,
-        writer: Writer,
-        home: Home,
-        reads: SharedReads,
-        subject: Subject,
-        policy: ChildPolicy,
-        children: ChildCopies | None,
+        self, process: Process, run: Run, primary: Primary, writer: Writer, subject: Subject
     ) -> None:
-        self._primary = primary
-        self._writer = writer
-        self._client = writer.client
-        self._home = home
-        # Not a method: a cycle through `Copies` would leave each run to the garbage collector.
-        self._cached = functools.partial(_read_cache, primary, writer.log, reads, home)
-        self._subject = subject
-        self._nearby = primary.key.namespace or policy.plan.settings.namespace
-        self._plan = policy.plan
-        copies = Copies(primary.key, policy.spec.owns, children, writer.log, self._cached)
-        self._children = Children(policy, primary, writer, subject, copies)
+        self._primary, self._writer, self._subject = primary, writer, subject
+        self._client, self._home, self._reads = writer.client, process.home, process.reads
+        self._plan = process.plan
+        self._nearby = primary.key.namespace or process.plan.settings.namespace
+        self._requests = ChildRequests(
+            primary,
+            writer,
+            subject,
+            process.plan,
+            process.spec.owns,
+            run.children,
+            process.home.read_children,
+        )
+        self.children = Children(self._requests, process.managers, primary.obj, run.fingerprints)
 
     def check(self) -> None:
         self._writer.ticket.check()
@@ -82,7 +82,8 @@ class LiveBackend(Backend):
         cached: bool,
         subresource: str | None = None,
     ) -> Any:
-        path = await self._path(kind, name, namespace, subresource)
+        place, path = await self._locate(kind, name, namespace, subresource)
+        self.children.note_read(place)
         if subresource == "log":
             return await self._client.find_text(path)
         read = CacheRead(kind_of(kind), namespace or self._nearby, name)
@@ -131,13 +132,20 @@ class LiveBackend(Backend):
         if not endpoint.stored:
             raise ConfigError(f"the API server keeps no {obj['kind']}; send it with ctx.create")
         self._warn_of_status(endpoint, obj)
-        return self._plain(await self._children.apply(endpoint, obj, owned, manager, adopting))
+        if endpoint.has_status and not obj.get("status"):
+            # Generated manifests carry an empty one, which the server ignores.
+            obj.pop("status", None)
+        meta = obj["metadata"]
+        if endpoint.path(meta.get("namespace"), meta["name"]) == self._primary.path:
+            owned, meta["uid"] = False, self._primary.key.uid
+        return self._plain(await self.children.apply(obj, owned, manager, adopting))
 
     async def create(self, obj: Object, owned: bool, subresource: str | None) -> Object:
         if subresource is None:
-            return self._plain(await self._children.create(await self._place(obj), obj, owned))
+            stored = (await self._place(obj)).stored
+            return self._plain(await self.children.create(obj, owned and stored))
         (parent, body), meta = request_for(obj, subresource), obj["metadata"]
-        path = await self._path(parent, meta["name"], meta.get("namespace"), subresource)
+        _, path = await self._locate(parent, meta["name"], meta.get("namespace"), subresource)
         return self._plain(await self._writer.write("POST", path, body))
 
     async def patch(
@@ -148,20 +156,20 @@ class LiveBackend(Backend):
         namespace: str | None,
         subresource: str | None,
     ) -> Object:
-        whole = await self._path(kind, name, namespace)
-        path = await self._path(kind, name, namespace, subresource)
+        place, whole = await self._locate(kind, name, namespace)
+        _, path = await self._locate(kind, name, namespace, subresource)
         if isinstance(patch, dict):
             self._subject.note({**patch, "kind": kind_of(kind).name})
             if subresource is None:
                 self._warn_of_status(await self._client.endpoint(kind_of(kind)), patch)
         elif kind_of(kind).name == "Secret":
             for step in patch:
-                if (place := str(step.get("path"))).startswith(("/data", "/stringData")):
-                    self._subject.hide(step.get("value"), place)
+                if (field := str(step.get("path"))).startswith(("/data", "/stringData")):
+                    self._subject.hide(step.get("value"), field)
         style = MERGE_PATCH if isinstance(patch, dict) else JSON_PATCH
-        manager = self._children.manager_to_patch(path)
+        manager = self.children.manager_to_patch(place, subresource)
         if subresource is not None:
-            self._children.read_before_applying(whole)
+            self._requests.changed_unseen.add(place)
         if whole != self._primary.path:
             return self._plain(
                 await self._writer.write("PATCH", path, patch, style, fieldManager=manager)
@@ -191,12 +199,8 @@ class LiveBackend(Backend):
             "metadata": meta | (patch.get("metadata") or {}) | {"uid": primary.key.uid},
         }
 
-    async def prune(self) -> None:
-        uid = self._primary.key.uid
-        await self._children.prune(lambda kind: self._cached(CacheRead(kind, None, owner=uid)))
-
     async def delete(self, kind: KindLike, name: str, namespace: str | None) -> bool:
-        path = await self._path(kind, name, namespace)
+        _, path = await self._locate(kind, name, namespace)
         options: Object = {"propagationPolicy": "Background"}
         if path == self._primary.path:
             options["preconditions"] = {"uid": self._primary.key.uid}
@@ -216,9 +220,14 @@ class LiveBackend(Backend):
         return await self._home.enqueue(self._subject.controller, name, namespace or self._nearby)
 
     async def _whole_cache(self, read: CacheRead) -> builtins.list[bytes] | None:
-        """`None` if the cache holds only some shards' part of the answer."""
+        """It shows the run's own writes. `None` if the cache holds only some shards' part."""
+        primary, written = self._primary, self._writer.log.about(read.kind, read.name)
+        itself = read.kind == primary.endpoint.kind and read.name in (None, primary.key.name)
+        if itself and not primary.gone:
+            written.append(Written.of(primary.obj))
+        read = replace(read, written=tuple(written))
         try:
-            return await self._cached(read)
+            return await self._reads.read(read, self._home.read_cache)
         except PartialCacheError:
             return None
 
@@ -238,19 +247,21 @@ class LiveBackend(Backend):
             meta["namespace"] = namespace
         return endpoint
 
-    async def _path(
+    async def _locate(
         self, kind: KindLike, name: str, namespace: str | None, subresource: str | None = None
-    ) -> str:
+    ) -> tuple[Place, str]:
+        """The object, and the path of the request."""
         endpoint = await self._client.endpoint(kind_of(kind))
-        path = f"{endpoint.path(self._namespace(endpoint, namespace))}/{segment(name)}"
+        place = Place(endpoint.kind, self._namespace(endpoint, namespace) or "", name)
+        path = f"{endpoint.path(place.namespace)}/{segment(name)}"
         if subresource is None:
-            return path
+            return place, path
         if subresource not in endpoint.subresources:
             endpoint = await self._client.endpoint(endpoint.kind, fresh=True)
         # The server's 404 for it would pass for an absent object.
         if subresource not in endpoint.subresources:
             raise not_served(endpoint.kind, subresource, endpoint.subresources)
-        return f"{path}/{subresource}"
+        return place, f"{path}/{subresource}"
 
     def _namespace(self, endpoint: Endpoint, given: str | None) -> str | None:
         if not endpoint.namespaced:
@@ -263,7 +274,8 @@ class LiveBackend(Backend):
         )
 
     def _plain(self, obj: Object) -> Object:
-        (obj.get("metadata") or {}).pop("managedFields", None)
+        if obj.get("metadata"):
+            hide_claims(obj)["metadata"].pop("managedFields", None)
         self._subject.note(obj)
         return obj
 

@@ -11,6 +11,8 @@ from rayconcile.api.context import MOST_EVENTS, Buffer, Context, RecordedEvent
 from rayconcile.api.plan import ControllerSpec, Handler, Plan
 from rayconcile.api.results import Requeue
 from rayconcile.api.tracking import RayWork, Tracker
+from rayconcile.children.claims import hide_claims
+from rayconcile.children.managers import Managers
 from rayconcile.errors import ApiError, RayconcileError, RunCancelled, TerminalError
 from rayconcile.kube import codec
 from rayconcile.kube.client import Client
@@ -19,13 +21,11 @@ from rayconcile.kube.kinds import Endpoint
 from rayconcile.model.resource import InvalidObjectError
 from rayconcile.observe.logs import RunLog, Subject, authors_traceback, shown, subject
 from rayconcile.reconcile.backend import Home, LiveBackend
-from rayconcile.reconcile.children import ChildPolicy
 from rayconcile.reconcile.events import NAMESPACE_CLOSED, FailureLimiter, post_event
 from rayconcile.reconcile.expiring import Expiring
 from rayconcile.reconcile.finalizers import KEPT, Finalizers
 from rayconcile.reconcile.handlers import Handlers
 from rayconcile.reconcile.lifespan import Lifespan
-from rayconcile.reconcile.managers import Managers
 from rayconcile.reconcile.primary import Primary
 from rayconcile.reconcile.run import Outcome, Run
 from rayconcile.reconcile.shared_reads import SharedReads
@@ -36,6 +36,7 @@ from rayconcile.watch.written import WriteLog
 
 _WORK_ENDS = 5.0
 """The longest that tracked work holds its object after the run. Ray may not answer for minutes."""
+_PRUNE_AGAIN = 1.0
 log = logging.getLogger("rayconcile")
 
 
@@ -57,9 +58,9 @@ class Runner:
         self.reads = SharedReads()
         self.cached_kinds = set(plan.watched_kinds)
         self.finalizers = Finalizers(plan, spec, client)
-        self.children = ChildPolicy(plan, spec, Managers.of(plan, spec))
+        self.managers = Managers.of(plan, spec)
         self.settled_status = Expiring[int]()
-        self.failures = FailureLimiter()
+        self.failures, self.held_prunes = FailureLimiter(), FailureLimiter()
 
     async def perform(self, run: Run, ticket: Ticket) -> Outcome:
         """Never raises. Call it in a task of its own, which the ticket may cancel."""
@@ -96,14 +97,15 @@ class _Lifecycle:
         self._writer = Writer(runner.client, ticket, runner.plan.name, writes)
         self._buffer = Buffer()
         self._began = self._reconciled = False
+        self._held_back = ""
         subject.set(self._subject)
 
     async def run(self) -> Outcome:
         try:
             result = await self._act()
             await self._buffer.flush_status(self._backend)
-            if self._reconciled and self._spec.prune and not self._buffer.unfinished_applies:
-                await self._backend.prune()
+            if self._reconciled and self._spec.prune:
+                result = await self._prune(result)
             log.debug("%s ended", self._run.purpose)
             verdict = Outcome(self._run.id, "requeue", result.after) if result else None
             outcome = verdict or Outcome(self._run.id, "done")
@@ -120,6 +122,8 @@ class _Lifecycle:
             echoes=tuple(primary.echoes),
             refused_writes=refused,
             writes=tuple(self._writer.log.writes.values()),
+            fingerprints=frozenset(self._backend.children.fingerprints),
+            held_back=self._held_back,
         )
 
     async def _act(self) -> Requeue | None:
@@ -128,15 +132,7 @@ class _Lifecycle:
         endpoint, served = await self._endpoint()
         self._primary = primary = Primary(self._obj, endpoint, self._writer, runner.settled_status)
         primary.gone = not served
-        self._backend = LiveBackend(
-            primary,
-            self._writer,
-            runner.home,
-            runner.reads,
-            self._subject,
-            runner.children,
-            self._run.children,
-        )
+        self._backend = LiveBackend(runner, self._run, primary, self._writer, self._subject)
         self._began = True
         if self._run.purpose == "depart":
             return await self._depart()
@@ -176,9 +172,19 @@ class _Lifecycle:
         view = view if primary.obj is before else self._view()
         if primary.gone or primary.terminating:
             return None
-        again = await self._call([await self._runner.handlers.reconciler()], view)
-        self._reconciled = again is None
-        return again
+        self._reconciled = True
+        return await self._call([await self._runner.handlers.reconciler()], view)
+
+    async def _prune(self, result: Requeue | None) -> Requeue | None:
+        held = await self._backend.children.prune(self._buffer, requeued=result is not None)
+        if held is None:
+            return result
+        self._held_back = self._subject.scrub(held.event.message)
+        if self._runner.held_prunes.count(self._primary.key.uid):
+            log.log(logging.WARNING if held.warning else logging.INFO, "%s", self._held_back)
+            self._buffer.events.append(held.event)
+        # A change of labels or annotations alone may wake nobody.
+        return Requeue(_PRUNE_AGAIN) if held.retry else result
 
     async def _finalize(self) -> Requeue | None:
         finalizers = [] if self._primary.gone else self._spec.own_finalizers(self._primary.obj)
@@ -206,7 +212,7 @@ class _Lifecycle:
         obj = self._primary.show()
         self._subject.note(obj)
         body = self._run.body if obj is self._obj else pack(obj)
-        return self._spec.view(codec.loads(body), lenient=lenient)
+        return self._spec.view(hide_claims(codec.loads(body)), lenient=lenient)
 
     async def _call(
         self, handlers: Sequence[Handler], view: Any, left_selector: bool = False

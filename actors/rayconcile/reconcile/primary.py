@@ -1,6 +1,6 @@
 """The object that a run is for, kept as new as the run's own writes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import UTC, datetime
 
 from rayconcile.errors import ApiError
@@ -20,8 +20,20 @@ def timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def _asked_for(obj: Object) -> Object:
-    return {name: value for name, value in obj.items() if name not in ("metadata", "status")}
+def _asked_for(obj: Object, edited: Collection[str]) -> Object:
+    """All but the status and the server's own metadata, less the `edited` JSON pointers."""
+    asked = {name: value for name, value in obj.items() if name not in ("metadata", "status")}
+    marks = _marks(obj)
+    return asked | {at: marks[at] for at in marks if {at, at.rpartition("/")[0]}.isdisjoint(edited)}
+
+
+def _marks(obj: Object) -> Object:
+    """Its labels and annotations, by JSON pointer."""
+    return {
+        f"/metadata/{section}/{key.replace('/', '~1')}": value
+        for section in ("labels", "annotations")
+        for key, value in ((obj.get("metadata") or {}).get(section) or {}).items()
+    }
 
 
 class Primary:
@@ -39,6 +51,7 @@ class Primary:
         self._known = obj
         """What the handler was shown, with the run's own writes since and nobody else's."""
         self._shown = obj
+        self._edited: set[str] = set()
         self._settled = settled
         self._writer = writer
 
@@ -69,6 +82,8 @@ class Primary:
     def keep(self, patch: Patch | Object, answer: Object) -> Object:
         """`wrote`, for the handler's own write. It returns a copy that the handler may change."""
         self.wrote(patch, answer)
+        edited = _marks(patch) if isinstance(patch, dict) else [step["path"] for step in patch]
+        self._edited.update(edited)
         copy: Object = codec.loads(codec.dumps(answer))
         return copy
 
@@ -77,7 +92,7 @@ class Primary:
         live = await self._writer.client.find(self.path)
         if live is None or key_of(live) != self.key or "deletionTimestamp" in live["metadata"]:
             return False
-        return codec.same(_asked_for(live), _asked_for(self._shown))
+        return codec.same(_asked_for(live, self._edited), _asked_for(self._shown, self._edited))
 
     async def reread(self) -> None:
         live = await self._writer.client.find(self.path)

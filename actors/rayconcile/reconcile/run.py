@@ -1,10 +1,10 @@
 """What a consumer asks of a worker for one object, and what it hears back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from rayconcile.api.context import EventType
-from rayconcile.watch.children import ChildCopies
+from rayconcile.children.copies import Copies
 from rayconcile.watch.store import Record
 from rayconcile.watch.written import Written
 
@@ -29,13 +29,15 @@ class Run:
     """The last run ended with no report, so `body` may be older than its writes."""
     writes: tuple[Written, ...] = ()
     """What its object's earlier runs wrote, and the watches may not show yet."""
-    children: ChildCopies | None = None
+    children: Copies = field(default_factory=dict)
     installation: str = ""
     """The field manager that holds the finalizers of this installation's objects."""
     reattach: bool = False
     """The object has lost a finalizer, or this installation does not hold it yet."""
     own: bool = True
     """Whether the object is known to have been this installation's before this run."""
+    fingerprints: frozenset[bytes] = frozenset()
+    """Those of its object's last `Outcome`."""
 
 
 @dataclass(frozen=True)
@@ -55,3 +57,7 @@ class Outcome:
     """Its worker died, perhaps by its doing, so it should next run with no company."""
     writes: tuple[Written, ...] = ()
     """The `writes` of its `Run`, and its own to kinds that are watched."""
+    fingerprints: frozenset[bytes] = frozenset()
+    """Of applies that change nothing, though the server spells their values differently."""
+    held_back: str = ""
+    """Which children were not pruned, and why."""

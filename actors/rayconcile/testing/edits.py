@@ -7,6 +7,8 @@ from rayconcile.errors import ApiError
 from rayconcile.kube.codec import same
 from rayconcile.kube.kinds import Object
 
+_UNOWNED = ("name", "namespace", "uid", "resourceVersion", "generation", "managedFields")
+
 
 def merge_patch(target: Any, patch: Any) -> Any:
     """RFC 7386."""
@@ -21,14 +23,30 @@ def merge_patch(target: Any, patch: Any) -> Any:
     return merged
 
 
+def fields_in(obj: Object) -> Object:
+    """Its fields, as `managedFields` names them. A list is one field, except that of owners."""
+
+    def tree(value: Any) -> Object:
+        return {f"f:{k}": tree(v) for k, v in value.items()} if isinstance(value, dict) else {}
+
+    meta = {k: v for k, v in (obj.get("metadata") or {}).items() if k not in _UNOWNED}
+    fields = tree({k: v for k, v in obj.items() if k not in ("apiVersion", "kind", "metadata")})
+    if meta:
+        fields["f:metadata"] = tree(meta)
+    if owners := meta.get("ownerReferences"):
+        keys: Object = {f'k:{{"uid":"{owner.get("uid")}"}}': {} for owner in owners}
+        fields["f:metadata"]["f:ownerReferences"] = keys
+    return fields
+
+
 def without(live: Object, fields: Object) -> Object:
-    """`live`, less the fields that `fields` names. A list counts as one field."""
+    """`live`, less these managed fields."""
     rest = {}
     for name, value in live.items():
-        if name not in fields:
+        if f"f:{name}" not in fields:
             rest[name] = value
-        elif isinstance(value, dict) and isinstance(fields[name], dict):
-            rest |= {name: inner} if (inner := without(value, fields[name])) else {}
+        elif isinstance(value, dict) and (inner := without(value, fields[f"f:{name}"])):
+            rest[name] = inner
     return rest
 
 

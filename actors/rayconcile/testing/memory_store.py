@@ -1,23 +1,19 @@
-"""A recorder's objects, and who wrote which of their fields."""
+"""A recorder's objects. It records who wrote which field as the API server does."""
 
 import copy
 import uuid
-from collections import defaultdict
 from typing import NamedTuple
 
+from rayconcile.children.claims import claims_on, hide_claims, owner_fields
+from rayconcile.children.copies import Place
+from rayconcile.children.fields import held_by, is_apply, minus, name_of, union
 from rayconcile.deploy.catalog import built_in
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Kind, Object, segment
-from rayconcile.kube.ownership import OWNER_LABEL
+from rayconcile.kube.ownership import controller_of
 from rayconcile.kube.secrets import as_stored
 from rayconcile.model.resource import KindLike, kind_of
-from rayconcile.testing.edits import changes, overlaid, without
-
-_IDENTITY = dict.fromkeys(("name", "namespace", "uid", "resourceVersion", "generation"))
-_NEVER_INHERITED = {
-    "status": None,
-    "metadata": {"finalizers": None, "ownerReferences": None, "labels": {OWNER_LABEL: None}},
-}
+from rayconcile.testing.edits import changes, fields_in, overlaid, without
 
 
 class Address(NamedTuple):
@@ -25,17 +21,23 @@ class Address(NamedTuple):
     namespace: str | None
     name: str
 
+    @classmethod
+    def of(cls, place: Place) -> "Address":
+        return cls(str(place.kind), place.namespace or None, place.name)
+
+    @property
+    def place(self) -> Place:
+        return Place(Kind.parse(self.kind), self.namespace or "", self.name)
+
 
 class MemoryStore:
     """The objects that outlast a run."""
 
     def __init__(self) -> None:
         self.objects: dict[Address, Object] = {}
-        self.applied: defaultdict[Address, dict[str, Object]] = defaultdict(dict)
-        """By field manager, its last manifest."""
-        self.appliers: defaultdict[Address, set[str]] = defaultdict(set)
-        """The controllers that apply each child."""
-        self._updated: defaultdict[Address, dict[str, Object]] = defaultdict(dict)
+        """As a handler sees them."""
+        self._unseen: dict[Address, Object] = {}
+        """The rest of their metadata: managed fields, and the labels that claim a child."""
         self._cluster_scoped: set[Kind] = set()
 
     def learn(self, kind: KindLike) -> Kind:
@@ -77,29 +79,65 @@ class MemoryStore:
         self.objects[address] = self.stamped(address, as_stored(obj))
         return copy.deepcopy(self.objects[address])
 
+    def add(self, address: Address, obj: Object) -> None:
+        """Store what the test gives. A child among them is somebody else's work."""
+        self.put(address, obj)
+        if uid := controller_of(obj)[0]:
+            entry = _entry(obj, "test", "Update", owner_fields(uid))
+            self._unseen.setdefault(address, {"managedFields": [entry]})
+
     def remove(self, address: Address) -> None:
-        for table in (self.objects, self.applied, self.appliers, self._updated):
-            table.pop(address, None)
+        del self.objects[address]
+        self._unseen.pop(address, None)
 
-    def update(self, address: Address, obj: Object, manager: str | None) -> Object:
-        """Store a create or a patch. The next apply of `manager` drops the fields that it omits."""
-        changed = without(changes(self.objects.get(address, {}), as_stored(obj)), _NEVER_INHERITED)
-        for fields in (self.applied[address], self._updated[address]):
-            fields |= {name: without(held, changed) for name, held in fields.items()}
-        if manager is not None:
-            updated = self._updated[address]
-            updated[manager] = overlaid(updated.get(manager), changed)
-        return self.put(address, obj)
+    def whole(self, address: Address) -> Object | None:
+        found = copy.deepcopy(self.objects.get(address))
+        return found and overlaid(found, {"metadata": self._unseen.get(address, {})})
 
-    def apply(self, address: Address, obj: Object, manager: str, inheriting: bool) -> Object:
-        """Fields that this manager set before, and that no other one applies, are removed."""
-        applied, manifest = self.applied[address], as_stored(obj)
-        dropped = applied.pop(manager, {})
-        if inheriting:
-            dropped = overlaid(dropped, self._updated[address].pop(manager, {}))
-        for kept in (*applied.values(), {"metadata": _IDENTITY}):
-            dropped = without(dropped, kept)
-        applied[manager] = copy.deepcopy(manifest)
-        return self.put(
-            address, overlaid(without(self.objects.get(address, {}), dropped), manifest)
-        )
+    def put_whole(self, address: Address, obj: Object) -> Object:
+        """It returns the object as a handler sees it."""
+        obj = copy.deepcopy(obj)
+        unseen: Object = {"managedFields": obj["metadata"].pop("managedFields", [])}
+        if claims := claims_on(obj):
+            unseen["labels"] = dict.fromkeys(claims, "true")
+        self._unseen[address] = unseen
+        return self.put(address, hide_claims(obj))
+
+    def update(self, address: Address, obj: Object, manager: str) -> Object:
+        """Store a create, or the `whole` object after a patch."""
+        live, obj = self.whole(address) or {}, as_stored(obj)
+        last, entries = _taken_over(live, obj, manager, applied=False)
+        entry = _entry(obj, manager, "Update", union(last, fields_in(changes(live, obj))))
+        return self.put_whole(address, _with_entries(obj, [*entries, entry]))
+
+    def apply(self, address: Address, obj: Object, manager: str) -> Object:
+        """Fields that this manager applied before, and that no other one holds, are removed."""
+        live = self.whole(address) or {}
+        dropped, entries = _taken_over(live, obj, manager, applied=True)
+        for entry in entries:
+            dropped = minus(dropped, held_by(entry))
+        entries.append(_entry(obj, manager, "Apply", fields_in(obj)))
+        after = overlaid(without(live, dropped), obj)
+        return self.put_whole(address, _with_entries(after, entries))
+
+
+def _taken_over(
+    live: Object, obj: Object, manager: str, applied: bool
+) -> tuple[Object, list[Object]]:
+    """What the manager held, and the others' entries less the fields that `obj` changes."""
+    held, others, changed = {}, [], fields_in(changes(live, obj))
+    for entry in live.get("metadata", {}).get("managedFields", ()):
+        if (name_of(entry), is_apply(entry)) == (manager, applied):
+            held = held_by(entry)
+        elif rest := minus(held_by(entry), changed):
+            others.append({**entry, "fieldsV1": rest})
+    return held, others
+
+
+def _entry(obj: Object, manager: str, operation: str, fields: Object) -> Object:
+    head = {"manager": manager, "operation": operation, "apiVersion": obj["apiVersion"]}
+    return {**head, "fieldsV1": fields}
+
+
+def _with_entries(obj: Object, entries: list[Object]) -> Object:
+    return {**obj, "metadata": {**obj["metadata"], "managedFields": entries}}

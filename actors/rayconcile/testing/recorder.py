@@ -13,6 +13,7 @@ from rayconcile.api.plan import ControllerSpec, Handler
 from rayconcile.api.results import Requeue
 from rayconcile.api.state import NO_STATE
 from rayconcile.api.tracking import Tracker
+from rayconcile.children.managers import Managers, manager_of
 from rayconcile.errors import ConfigError, RayconcileError
 from rayconcile.kube.kinds import Kind, Object
 from rayconcile.kube.ownership import adopt
@@ -24,6 +25,8 @@ from rayconcile.testing.memory_store import Address, MemoryStore
 from rayconcile.testing.recorded_work import RecordedWork
 from rayconcile.testing.recording_backend import RecordingBackend, Writes
 from rayconcile.validate.signatures import name_of
+
+_OPERATOR = "recorder"
 
 
 class Recorder(Writes):
@@ -52,6 +55,7 @@ class Recorder(Writes):
         self._store = MemoryStore()
         self._handlers: dict[Handler, Handlers] = {}
         self._controllers: dict[Kind, ControllerSpec] = {}
+        self._managers: set[str] = set()
         self._reset()
         for obj in existing:
             self.add(obj)
@@ -61,7 +65,7 @@ class Recorder(Writes):
         address, wire = self._read(obj)
         if owner is not None:
             adopt(wire, self._store.stamped(*self._read(owner)))
-        self._store.put(address, wire)
+        self._store.add(address, wire)
 
     def get(self, kind: KindLike, name: str, namespace: str | None = None) -> Object | None:
         """The stored object itself: change it to play another controller, and run again."""
@@ -110,8 +114,11 @@ class Recorder(Writes):
         if isinstance(handler, Controller):
             self._controllers[spec.kind] = spec
         last = self._controllers.get(spec.kind)
-        backend = RecordingBackend(self._store, address, self, last.name if last else "")
-        backend.indexes, buffer = (last or spec).indexes, Buffer()
+        own = manager_of(_OPERATOR, last.name if last else "")
+        self._managers.add(own)
+        managers = Managers(_OPERATOR, own, frozenset(self._managers - {own}), alone=False)
+        backend = RecordingBackend(self._store, address, self, last or spec, managers)
+        buffer = Buffer()
         log = RunLog(logging.getLogger("rayconcile"), {"controller": spec.name})
         tracker = Tracker(RecordedWork(self.tracked))
         facts = (event, left_selector, attempt, term, self.state, tracker)
@@ -138,8 +145,11 @@ class Recorder(Writes):
                 f"the handler returned {type(result).__name__}; return None or Requeue(...), "
                 "and set status with ctx.set_status"
             )
-        if spec.prune and result is None and not buffer.unfinished_applies:
-            await backend.prune(spec.owns)
+        if spec.prune:
+            buffer.events.clear()
+            held_back = await backend.children.prune(buffer, requeued=result is not None)
+            self.events += buffer.events
+            self.events += [held_back.event] if held_back and held_back.warning else []
         self.result = result
         return self.result
 

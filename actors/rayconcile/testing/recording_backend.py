@@ -4,16 +4,20 @@ import builtins
 import copy
 import re
 import uuid
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
 from rayconcile.api.context import Backend
-from rayconcile.api.references import IndexSpec, index_named
+from rayconcile.api.plan import ControllerSpec
+from rayconcile.api.references import index_named
+from rayconcile.children.claims import hide_claims
+from rayconcile.children.managers import Managers
+from rayconcile.children.run import Children
 from rayconcile.errors import ApiError, ConfigError
 from rayconcile.kube.bodies import encode
 from rayconcile.kube.kinds import Kind, Object
-from rayconcile.kube.ownership import adopt, controller_of, not_owned, without_controller
+from rayconcile.kube.ownership import adopt
 from rayconcile.kube.selectors import LabelSelector, check_field_selector
 from rayconcile.kube.subresources import not_served, request_for
 from rayconcile.model.resource import KindLike, kind_of
@@ -21,6 +25,7 @@ from rayconcile.reconcile.patches import status_patch
 from rayconcile.reconcile.primary import timestamp
 from rayconcile.testing.edits import json_patch, merge_patch
 from rayconcile.testing.memory_store import Address, MemoryStore
+from rayconcile.testing.recorded_children import RecordedChildren
 
 _REVIEWS = ("authentication.k8s.io", "authorization.k8s.io")
 _SUBRESOURCES = {
@@ -42,17 +47,18 @@ class Writes:
 
 
 class RecordingBackend(Backend):
-    indexes: Sequence[IndexSpec] = ()
-
     def __init__(
-        self, store: MemoryStore, primary: Address, writes: Writes, controller: str
+        self,
+        store: MemoryStore,
+        primary: Address,
+        writes: Writes,
+        spec: ControllerSpec,
+        managers: Managers,
     ) -> None:
         self._store, self._primary, self._writes = store, primary, writes
-        self._owner = store.objects[primary]
-        self._controller, self._manager = controller, f"controller {controller}"
-        self._applied: set[Address] = set()
-        self._created: set[Address] = set()
-        self._patched: set[Address] = set()
+        self._owner, self._indexes = store.objects[primary], spec.indexes
+        cluster = RecordedChildren(store, self._owner["metadata"]["uid"], spec.owns, self._delete)
+        self.children = Children(cluster, managers, self._owner)
 
     def check(self) -> None:
         """A recorded run is never cancelled."""
@@ -68,8 +74,9 @@ class RecordingBackend(Backend):
         cached: bool,
         subresource: str | None = None,
     ) -> Any:
-        found = self._store.objects.get(self._address(kind, name, namespace, subresource))
-        if found is None:
+        address = self._address(kind, name, namespace, subresource)
+        self.children.note_read(address.place)
+        if (found := self._store.objects.get(address)) is None:
             return None
         if subresource == "log":
             return found.get("log", "")
@@ -84,7 +91,7 @@ class RecordingBackend(Backend):
         cached: bool,
         index: tuple[str, str] | None = None,
     ) -> builtins.list[Any]:
-        spec = index and index_named(self.indexes, kind_of(kind), index[0])
+        spec = index and index_named(self._indexes, kind_of(kind), index[0])
         wanted, within = str(kind_of(kind)), namespace or self._primary.namespace or "*"
         labels = LabelSelector.parse(label_selector or "")
         return [
@@ -98,23 +105,14 @@ class RecordingBackend(Backend):
     async def apply(self, obj: Object, owned: bool, manager: str | None, adopting: bool) -> Object:
         if Kind.of(obj).group in _REVIEWS:
             raise ConfigError(f"the API server keeps no {obj['kind']}; send it with ctx.create")
-        store, address = self._store, self._store.place(obj, self._primary.namespace)
+        address = self._store.place(obj, self._primary.namespace)
         encode(obj)
-        if owned and address != self._primary:
+        owned = owned and address != self._primary
+        applied = await self.children.apply(obj, owned, manager, adopting)
+        if owned:
             adopt(obj, self._owner)
-            live = store.objects.get(address)
-            if (
-                live is not None
-                and (uid := controller_of(live)[0]) != self._owner["metadata"]["uid"]
-            ):
-                exists = any(one["metadata"]["uid"] == uid for one in store.objects.values())
-                if exists or not adopting:
-                    raise not_owned(live, self._owner, adopting)
-                live["metadata"] |= without_controller(live)
-            store.appliers[address].add(self._controller)
         self._writes.applied.append(obj)
-        self._applied.add(address)
-        return store.apply(address, obj, manager or self._manager, address not in self._patched)
+        return _seen(applied)
 
     async def create(self, obj: Object, owned: bool, subresource: str | None) -> Object:
         encode(obj)
@@ -127,14 +125,12 @@ class RecordingBackend(Backend):
         meta = obj["metadata"]
         if not meta.get("name") and meta.get("generateName"):
             meta["name"] = meta["generateName"] + uuid.uuid4().hex[:5]
-        address = self._store.place(obj, self._primary.namespace)
-        if address in self._store.objects:
-            raise ApiError(409, "AlreadyExists", f"{obj['kind']} {address.name} already exists")
+        self._store.place(obj, self._primary.namespace)
+        made = await self.children.create(obj, owned)
         if owned:
             adopt(obj, self._owner)
         self._writes.created.append(obj)
-        self._created.add(address)
-        return self._store.update(address, obj, self._manager)
+        return made
 
     async def _request(self, obj: Object, subresource: str) -> Object:
         (parent, body), meta = request_for(obj, subresource), obj["metadata"]
@@ -166,37 +162,25 @@ class RecordingBackend(Backend):
     ) -> Object:
         encode(patch)
         address = self._address(kind, name, namespace, subresource)
-        live = self._existing(address)
+        live = self._store.whole(address) or self._existing(address)
+        manager = self.children.manager_to_patch(address.place, subresource)
         seen = _scale_of(live) if subresource == "scale" else live
         after = merge_patch(seen, patch) if isinstance(patch, dict) else json_patch(seen, patch)
         self._writes.patched.append((address.kind, name, patch))
         if subresource == "scale":
             scaled = merge_patch(live, {"spec": {"replicas": after["spec"].get("replicas", 0)}})
-            return _scale_of(self._store.update(address, scaled, None))
+            return _scale_of(self._store.update(address, scaled, "scale"))
         if subresource == "status":
-            return self._store.put(address, live | {"status": after.get("status") or {}})
-        if address not in self._applied | self._created:
-            self._patched.add(address)
-        return self._store.update(
-            address, after, None if address in self._applied else self._manager
-        )
-
-    async def prune(self, kinds: Iterable[Kind]) -> None:
-        store, owned = self._store, {(kind.group, kind.name) for kind in kinds}
-        for address, child in builtins.list(store.objects.items()):
-            kind, appliers = Kind.of(child), store.appliers[address]
-            ours = controller_of(child)[0] == self._owner["metadata"]["uid"]
-            left_over = self._controller in appliers and address not in self._applied
-            if ours and left_over and (kind.group, kind.name) in owned:
-                appliers.remove(self._controller)
-                if not appliers:
-                    await self.delete(kind, address.name, address.namespace)
+            return self._store.put_whole(address, live | {"status": after.get("status") or {}})
+        return self._store.update(address, after, manager)
 
     async def delete(self, kind: KindLike, name: str, namespace: str | None) -> bool:
-        address = self._address(kind, name, namespace)
+        return self._delete(self._address(kind, name, namespace))
+
+    def _delete(self, address: Address) -> bool:
         if (live := self._store.objects.get(address)) is None:
             return False
-        self._writes.deleted.append((address.kind, name))
+        self._writes.deleted.append((address.kind, address.name))
         if live["metadata"].get("finalizers"):
             live["metadata"].setdefault("deletionTimestamp", timestamp())
         else:
@@ -241,6 +225,11 @@ def _scale_of(obj: Object) -> Object:
         "spec": {"replicas": wanted} if wanted else {},
         "status": {"replicas": (obj.get("status") or {}).get("replicas", 0)},
     }
+
+
+def _seen(obj: Object) -> Object:
+    obj["metadata"].pop("managedFields", None)
+    return hide_claims(obj)
 
 
 def _typed(kind: KindLike, obj: Object) -> Any:

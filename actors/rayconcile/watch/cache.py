@@ -9,7 +9,6 @@ from rayconcile.kube import codec
 from rayconcile.kube.kinds import Kind, Object
 from rayconcile.kube.selectors import LabelSelector
 from rayconcile.watch.feed import Query
-from rayconcile.watch.index import labels_of, owners_of
 from rayconcile.watch.informer import Informer
 from rayconcile.watch.store import Record, is_covered, is_older
 from rayconcile.watch.written import Written
@@ -24,8 +23,6 @@ class CacheRead:
     """`None` is every namespace that is watched."""
     name: str | None = None
     label_selector: str | None = None
-    owner: str | None = None
-    """Only the children of this UID. With a name, it asks for the copy that an apply needs."""
     index: tuple[str, str] | None = None
     written: tuple[Written, ...] = ()
     """The reader's own writes, which the answer must show."""
@@ -35,23 +32,7 @@ class PartialCacheError(RayconcileError):
     """The reader must ask the server, as when this replica holds only some shards' objects."""
 
 
-class UnselectedError(ConfigError):
-    """The namespace does not match `namespace_selector` now, though it may have a moment ago."""
-
-
-async def read_child(read: CacheRead, informer: Informer, until: object = None) -> list[bytes]:
-    listed = all(one.has_listed for one in informer.serving(read.namespace))
-    if informer.problem or not listed or not _covers(informer, read):
-        raise PartialCacheError(str(read.kind))
-    try:
-        return await read_cache(read, [informer])
-    except UnselectedError:
-        raise PartialCacheError(str(read.kind)) from None
-
-
-async def read_cache(
-    read: CacheRead, informers: Sequence[Informer], until: object = None
-) -> list[bytes]:
+async def read_cache(read: CacheRead, informers: Sequence[Informer]) -> list[bytes]:
     """A watch that fetched metadata alone starts to fetch bodies at its first read."""
     covering = [informer for informer in informers if _covers(informer, read)]
     if not covering:
@@ -62,14 +43,14 @@ async def read_cache(
             f"no watch covers {what}{where}, so it is not in ctx.cache; "
             "declare one with watches= or owns=, or read it live with ctx.get or ctx.list"
         )
-    covering = [one for one in covering if read.owner or not _has_whole(one, covering)]
-    if read.owner is None and any(informer.feed.admits for informer in covering):
+    covering = [one for one in covering if not _has_whole(one, covering)]
+    if any(informer.feed.admits for informer in covering):
         place = (read.namespace or "", read.name or "")
         if not any(informer.feed.store.get(*place) for informer in covering):
             raise PartialCacheError(str(read.kind))
     # A run's own watches are synced. Another controller's may never be.
     covering = [informer for informer in covering if informer.feed.synced] or covering
-    for informer in () if read.owner else covering:
+    for informer in covering:
         informer.fetch_bodies()
         await informer.wait_listed(read.namespace)
     # First: a write that a watch shows only while this read pauses may be missing from its records.
@@ -91,11 +72,7 @@ async def read_cache(
     # A namespace that left during the read took its objects out of the store.
     _check_selected(covering, read)
     _overlay(newest, unshown, covering, read)
-    if (
-        read.name
-        and not (newest or read.owner)
-        and any(informer.feed.admits for informer in covering)
-    ):
+    if read.name and not newest and any(informer.feed.admits for informer in covering):
         raise PartialCacheError(str(read.kind))
     return [newest[place].body for place in sorted(newest)]
 
@@ -118,7 +95,7 @@ def is_shown(written: Written, informers: Iterable[Informer]) -> bool:
 def _check_selected(informers: Iterable[Informer], read: CacheRead) -> None:
     watches = (one for one in informers if one.feed.query.kind == read.kind)
     if any(one.is_unselected(read.namespace) for one in watches):
-        raise UnselectedError(
+        raise ConfigError(
             f"namespace {read.namespace} does not match namespace_selector, so no watch covers its "
             f"{read.kind} for ctx.cache; read it live with ctx.get or ctx.list"
         )
@@ -145,8 +122,6 @@ async def _candidates(
         return filter(None, [store.get(namespace, read.name)])
     if read.index is not None:
         return indexes.declared[read.index[0]].find(read.index[1])
-    if read.owner is not None:
-        return (await indexes.built_in(owners_of)).find(read.owner)
     options = [
         [f"{one.key}={value}" for value in one.values]
         for one in selector.requirements
@@ -154,7 +129,7 @@ async def _candidates(
     ]
     nearby = store if namespace is None else store.within(namespace)
     if options:
-        index = await indexes.built_in(labels_of)
+        index = await indexes.labels()
         rarest = min(options, key=lambda labels: sum(map(index.count, labels)))
         if sum(map(index.count, rarest)) <= len(nearby):
             return [record for label in rarest for record in index.find(label)]
@@ -200,7 +175,6 @@ def _is_asked(informer: Informer, obj: Object, read: CacheRead) -> bool:
     return (
         _namespace(informer, read) in (None, meta.get("namespace") or "")
         and read.name in (None, meta["name"])
-        and (read.owner is None or read.owner in owners_of(obj))
         and LabelSelector.parse(read.label_selector or "").matches(obj)
     )
 

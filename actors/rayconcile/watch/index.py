@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 
 from rayconcile.api.components import Key
 from rayconcile.kube.kinds import Object
-from rayconcile.kube.ownership import OWNER_LABEL
 from rayconcile.watch.feed import Change, Feed
 from rayconcile.watch.store import Record
 
@@ -50,29 +49,22 @@ class Index:
 
 
 class Indexes:
-    """The author's, and those of labels and owners, which are made at their first use."""
+    """The author's, and that of labels, which is made at its first use."""
 
     def __init__(self, feed: Feed) -> None:
         self.declared: dict[str, Index] = {}
         self._feed = feed
-        self._built_in: dict[Values, tuple[Index, asyncio.Task[None]]] = {}
+        self._labels: tuple[Index, asyncio.Task[None]] | None = None
 
-    async def built_in(self, values_of: Values) -> Index:
-        if values_of not in self._built_in:
-            index = Index(self._feed, values_of)
-            self._built_in[values_of] = index, asyncio.create_task(index.fill())
-        index, filled = self._built_in[values_of]
+    async def labels(self) -> Index:
+        if self._labels is None:
+            index = Index(self._feed, _labels_of)
+            self._labels = index, asyncio.create_task(index.fill())
+        index, filled = self._labels
         if not filled.done():
             await asyncio.shield(filled)
         return index
 
 
-def labels_of(obj: Object) -> Iterator[str]:
+def _labels_of(obj: Object) -> Iterator[str]:
     return (f"{key}={value}" for key, value in (obj["metadata"].get("labels") or {}).items())
-
-
-def owners_of(obj: Object) -> Iterator[str]:
-    meta = obj["metadata"]
-    yield from (owner["uid"] for owner in meta.get("ownerReferences") or ())
-    if uid := (meta.get("labels") or {}).get(OWNER_LABEL):
-        yield uid

@@ -48,6 +48,8 @@ class Progress:
     due: float | None = None
     reason: str = ""
     """Why it was last enqueued."""
+    fingerprints: frozenset[bytes] = frozenset()
+    held_back: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,8 +2,8 @@
 
 import random
 
+from rayconcile.children.unchanged import already_applied
 from rayconcile.kube.client import APPLY_PATCH
-from rayconcile.reconcile.applied import already_applied
 
 
 def some(rng, items, at_least=0):

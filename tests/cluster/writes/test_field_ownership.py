@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from rayconcile import ConfigError, NotOwnedError, Operator
+from rayconcile import ApiError, ConfigError, NotOwnedError, Operator
 from rayconcile.kube.ownership import OWNER_LABEL
 from rayconcile.testing import wait_for
 
@@ -62,6 +62,75 @@ def test_a_field_that_was_created_or_patched_goes_when_an_apply_drops_it(world):
     world.run(lambda ctx: ctx.patch(MAP, "child", {"data": {"theirs": "1"}}), "two")
     world.run(applying(world, "d"))
     assert keys(world) == "dtheirs"
+
+
+@pytest.mark.parametrize("way", ["create", "patch"])
+def test_an_apply_takes_over_created_fields_only_in_the_sections_that_it_names(world, way):
+    def secret(metadata, **fields):
+        meta = {"name": "s", **metadata}
+        return {"apiVersion": "v1", "kind": "Secret", "metadata": meta, **fields}
+
+    def stored():
+        live = world.get(SECRET, "s")
+        meta = live["metadata"]
+        return set(live.get("data", ())), set(meta.get("labels", ())), set(meta["annotations"])
+
+    first = {"labels": {"old": "1"}, "annotations": {"note": "1"}}
+    whole = secret(first, stringData={"password": "generated", "user": "web-01"})
+    world.run(lambda ctx: ctx.create(whole if way == "create" else secret({})))
+    world.run(lambda ctx: ctx.patch(SECRET, "s", whole))
+    for labels in ({"tier": "db"}, {"app": "web"}):
+        world.run(lambda ctx, labels=labels: ctx.apply(secret({"labels": labels})))
+        assert stored() == ({"password", "user"}, set(labels), {"note"})
+    world.run(lambda ctx: ctx.apply(secret({}, stringData={"user": "web-02"})))
+    assert stored() == ({"user"}, set(), {"note"})
+
+
+@pytest.mark.parametrize("manager", ["writes", "writes.rayconcile.io/extra"])
+def test_a_field_manager_that_looks_like_a_former_one_keeps_its_fields(server, manager):
+    server.run(applying(server, "a", "b", field_manager=manager))
+    server.run(applying(server, "c"))
+    assert keys(server) == "abc"
+    server.run(applying(server, "a", field_manager=manager))
+    assert keys(server) == "ac"
+
+
+def test_a_key_that_is_dropped_after_a_restore_goes(server, kube):
+    server.run(applying(server, "a", "b"))
+    kube.patch(MAP, "child", {"data": {"theirs": "1"}, "metadata": {"managedFields": [{}]}})
+    server.run(applying(server, "a", "b"))
+    server.run(applying(server, "a"))
+    assert keys(server) == "atheirs"
+
+
+@pytest.mark.parametrize("send", ["apply", "create"])
+@pytest.mark.parametrize("kind", ["RoleList", "List"])
+def test_a_list_of_objects_is_refused_with_what_to_do(world, send, kind):
+    several = {"apiVersion": "rbac.authorization.k8s.io/v1", "kind": kind, "items": []}
+    with pytest.raises(ConfigError, match=f"a {kind} is several objects; send each by itself"):
+        world.run(lambda ctx: getattr(ctx, send)(several))
+
+
+def test_a_default_that_blocks_an_apply_is_named_and_the_manuals_recipe_removes_it(server):
+    kind, labels = "apps/v1/Deployment", {"app": "web"}
+    template = {"metadata": {"labels": labels}}
+    template["spec"] = {"containers": [{"name": "web", "image": "web"}]}
+
+    def web(**spec):
+        spec |= {"selector": {"matchLabels": labels}, "template": template}
+        head = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web-01"}}
+        return head | {"spec": spec}
+
+    async def recipe(ctx):
+        if await ctx.get(kind, "web-01"):
+            strategy = {"type": "Recreate", "rollingUpdate": None}
+            await ctx.patch(kind, "web-01", {"spec": {"strategy": strategy}})
+        return await ctx.apply(web(strategy={"type": "Recreate"}))
+
+    server.run(lambda ctx: ctx.apply(web()))
+    with pytest.raises(ApiError, match=r"spec\.strategy\.rollingUpdate is a default.*ctx\.patch"):
+        server.run(lambda ctx: ctx.apply(web(strategy={"type": "Recreate"})))
+    assert server.run(recipe)["spec"]["strategy"] == {"type": "Recreate"}
 
 
 def test_a_patch_that_adds_to_the_runs_apply_stays_until_an_apply_takes_and_drops_it(world):

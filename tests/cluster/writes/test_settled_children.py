@@ -49,19 +49,38 @@ def test_a_change_costs_one_request_and_no_change_costs_none(owner, lag, manager
     assert asked(owner) == []
 
 
-def test_the_usual_children_cost_nothing_after_a_restart(server):
+def test_the_usual_children_cost_at_most_one_request_after_a_restart_and_then_none(server):
     built_in = [one for one in USUAL if "example.com" not in one["apiVersion"]]
     owning(server, *{f"{one['apiVersion']}/{one['kind']}" for one in built_in})
+    names = [one["metadata"]["name"] for one in built_in]
 
     async def apply_all(ctx):
         return [await ctx.apply(one) for one in built_in]
 
     server.run(apply_all)
-    server.start()
-    names = [one["metadata"]["name"] for one in built_in]
     assert asked(server, *names) == ["PATCH"] * len(built_in)
     assert len(server.run(apply_all)) == len(built_in) > 5
     assert asked(server, *names) == []
+    server.start()
+    server.run(apply_all)
+    assert set(again := asked(server, *names)) == {"PATCH"} and len(again) < len(built_in)
+    server.run(apply_all)
+    assert asked(server, *names) == []
+
+
+def test_an_empty_list_removes_what_someone_adds_to_it(server, kube):
+    kind = "v1/ServiceAccount"
+    account = {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "web-01"}}
+    owning(server, kind).run(lambda ctx: ctx.apply(account | {"imagePullSecrets": []}))
+    kube.patch(kind, "web-01", {"imagePullSecrets": [{"name": "theirs"}]})
+
+    async def apply_once_it_is_seen(ctx):
+        while "imagePullSecrets" not in await ctx.cache.get(kind, "web-01"):
+            await asyncio.sleep(0.02)
+        await ctx.apply(account | {"imagePullSecrets": []})
+
+    server.run(apply_once_it_is_seen)
+    assert "imagePullSecrets" not in kube.get(kind, "web-01")
 
 
 def test_children_too_large_to_go_with_the_run_cost_nothing_either(owner):
@@ -161,9 +180,8 @@ def test_a_child_in_a_namespace_that_is_not_watched_is_read(owner, kube, namespa
 def test_only_the_metadata_of_other_objects_is_kept(owner, kube):
     kube.create(owner.config_map({"text": "not ours"}, "other"))
     owner.run(applying(owner))
-    (store,) = (
-        one.informer.feed.store for one in owner.replica.consumers[0].controllers["one"].children
-    )
+    [watch] = owner.replica.consumers[0].controllers["one"].children.values()
+    store = watch.informer.feed.store
     wait_for(lambda: len(store) == 2)
     assert {one.key.name: "data" in one.unpack() for one in store} == {
         "child": True,

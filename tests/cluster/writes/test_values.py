@@ -91,17 +91,25 @@ def test_a_name_is_one_segment_or_is_refused(world):
     assert world.run(lambda ctx: ctx.get(MAP, "child?dryRun=All#")) is None
 
 
-def test_a_second_apply_of_what_people_write_sends_nothing_even_from_a_new_process(server):
+def test_a_second_apply_of_what_people_write_sends_nothing_once_a_process_has_sent_it(server):
     manifests = list(YAML(typ="safe").load_all(Path(__file__).with_name("usual_children.yaml")))
 
     async def act(ctx):
         return [await ctx.apply(manifest) for manifest in manifests]
 
-    first = server.run(act)
-    before = len(server.writes("/namespaces/"))
+    def writes():
+        return [one.path for one in server.writes("/namespaces/") if not one.is_lease]
+
+    def unversioned(objects):
+        return [one | {"metadata": one["metadata"] | {"resourceVersion": ""}} for one in objects]
+
+    first, before = server.run(act), writes()
+    assert server.run(act) == first and writes() == before
     server.start()
-    assert server.run(act) == first
-    assert [one.path for one in server.writes("/namespaces/")[before:] if not one.is_lease] == []
+    again, after = server.run(act), writes()
+    assert unversioned(again) == unversioned(first)
+    assert len(respelt := after[len(before) :]) == len(set(respelt)) < len(manifests)
+    assert server.run(act) == again and writes() == after
 
 
 def test_a_respelling_that_cannot_be_foreseen_is_remembered_and_hides_no_change(server, kube):

@@ -121,3 +121,90 @@ apiVersion: writes.example.com/v1
 kind: Owner
 metadata: {name: custom, annotations: {}}
 spec: {size: 1.0, off: false, none: [], nothing: {}, text: "", items: [{a: 1}], nested: {deep: {x: 0}}}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: account, labels: {app: web}}
+imagePullSecrets: [{name: registry}]
+secrets: [{name: token}]
+automountServiceAccountToken: false
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {name: agent}
+spec:
+  selector: {matchLabels: {app: agent}}
+  updateStrategy: {type: RollingUpdate, rollingUpdate: {maxUnavailable: 2}}
+  template:
+    metadata: {labels: {app: agent}}
+    spec: {hostNetwork: true, containers: [{name: agent, image: agent, args: [-a, -b]}]}
+---
+apiVersion: apps/v1
+kind: ReplicaSet
+metadata: {name: workers}
+spec:
+  replicas: 0
+  selector: {matchLabels: {app: worker}}
+  template:
+    metadata: {labels: {app: worker}}
+    spec: {nodeSelector: {disk: ssd}, containers: [{name: worker, image: worker}]}
+---
+apiVersion: batch/v1
+kind: CronJob
+metadata: {name: nightly}
+spec:
+  schedule: 0 3 * * *
+  suspend: false
+  jobTemplate:
+    spec: {template: {spec: {restartPolicy: Never, containers: [{name: job, image: job}]}}}
+---
+apiVersion: v1
+kind: PodTemplate
+metadata: {name: pod, annotations: {note: text}}
+template:
+  spec:
+    imagePullSecrets: [{name: registry}]
+    hostAliases: [{ip: 127.0.0.1, hostnames: [db]}]
+    containers: [{name: pod, image: pod, env: [{name: A, value: a}, {name: B, value: b}]}]
+---
+apiVersion: networking.k8s.io/v1
+kind: Ingress
+metadata: {name: front}
+spec:
+  tls: [{hosts: [web.example.com], secretName: tls}]
+  defaultBackend: {service: {name: web, port: {number: 80}}}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata: {name: scaler}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: web}
+  maxReplicas: 5
+  metrics: [{type: Resource, resource: {name: cpu, target: {type: AverageValue, averageValue: 0.5}}}]
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {name: budget}
+spec: {minAvailable: 1, selector: {matchLabels: {app: web}}}
+---
+apiVersion: v1
+kind: ResourceQuota
+metadata: {name: quota}
+spec: {hard: {count/widgets.example.com: "10", count/gadgets.example.com: "5"}}
+---
+apiVersion: v1
+kind: LimitRange
+metadata: {name: limits}
+spec: {limits: [{type: Container, max: {cpu: "2"}}]}
+---
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+metadata: {name: slice}
+addressType: FQDN
+endpoints: [{addresses: [db.example.com]}]
+ports: [{name: sql, port: 5432, protocol: TCP}]
+---
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata: {name: lock}
+spec: {holderIdentity: web-01, leaseDurationSeconds: 10}

@@ -1,0 +1,95 @@
+"""Who wants a child, and so whether a controller that has stopped applying it may delete it.
+
+Each controller that writes a child of a pruned kind labels it, which outlasts a restore from a
+backup. Writers that set no label, such as another operator or an earlier release, are known by
+holding the child's owner reference in `managedFields`.
+"""
+
+from enum import Enum
+
+from rayconcile.children.fields import entries_of, held_by, is_apply, minus, name_of
+from rayconcile.children.managers import UNKNOWN, Managers, operator_of
+from rayconcile.kube.kinds import Object
+from rayconcile.kube.ownership import OWNER_LABEL, controller_of
+
+APPLIED, CREATED = _PREFIXES = ("applied.rayconcile.io/", "created.rayconcile.io/")
+
+
+class Fate(Enum):
+    LEAVE = "this controller does not apply it"
+    DELETE = "nobody else wants it"
+    SHARED = "another controller or field manager also wrote it as a child"
+    CREATED = "it was made with ctx.create, and the handler still asks for it"
+    DOUBT = "nothing shows which controller applied it; apply it again, or delete it"
+
+
+def claims_on(obj: Object) -> set[str]:
+    return {key for key in obj["metadata"].get("labels") or () if key.startswith(_PREFIXES)}
+
+
+def claim(child: Object, how: str, managers: Managers) -> None:
+    """Label it, if the operator prunes its kind."""
+    if managers.pruned is None or child["kind"] in managers.pruned:
+        meta = child["metadata"]
+        meta["labels"] = {**(meta.get("labels") or {}), how + managers.digest: "true"}
+
+
+def hide_claims(obj: Object) -> Object:
+    """Handlers copy labels into selectors and other children, where a claim would do harm."""
+    if claims := claims_on(obj):
+        labels = obj["metadata"].pop("labels")
+        if rest := {key: value for key, value in labels.items() if key not in claims}:
+            obj["metadata"]["labels"] = rest
+    return obj
+
+
+def fate_of(child: Object, owner: str, managers: Managers, sought: bool) -> Fate:
+    """For a child that this run did not apply. `sought` says that the run read or created it."""
+    if controller_of(child)[0] != owner or "deletionTimestamp" in child["metadata"]:
+        return Fate.LEAVE
+    applied, created = mine = (APPLIED + managers.digest, CREATED + managers.digest)
+    holders = [one for one in entries_of(child) if _holds(one, owner_fields(owner))]
+    claims = claims_on(child)
+    labelled = _label_fields(claims)
+    for entry in (one for one in holders if not _holds(one, labelled)):
+        name = name_of(entry)
+        if name == managers.own or (name == managers.operator and managers.alone):
+            claims.add(applied if is_apply(entry) else created)
+        elif is_apply(entry) or name == managers.operator or operator_of(name):
+            claims.add(name)
+    if applied not in claims:
+        former = any(is_apply(one) and managers.is_former(name_of(one)) for one in holders)
+        unknown = not claims and all(name_of(one) == UNKNOWN for one in holders)
+        return Fate.DOUBT if (former or unknown) and not sought else Fate.LEAVE
+    if claims.difference(mine):
+        return Fate.SHARED
+    return Fate.CREATED if sought and created in claims else Fate.DELETE
+
+
+def withdrawal(child: Object, owner: str, managers: Managers, sought: bool) -> Object:
+    """The edits to its metadata after which this controller no longer wants it. No field goes."""
+    labels = {how + managers.digest for how in ([APPLIED] if sought else _PREFIXES)}
+    marks = _label_fields(labels)
+    names = (managers.own, managers.operator if managers.alone else None)
+    entries = [
+        {**one, "fieldsV1": minus(held_by(one), owner_fields(owner))}
+        if _holds(one, marks) or (name_of(one) in names and (is_apply(one) or not sought))
+        else one
+        for one in child["metadata"].get("managedFields") or ()
+    ]
+    return {"labels": dict.fromkeys(labels), "managedFields": entries}
+
+
+def owner_fields(uid: str) -> Object:
+    reference: Object = {f'k:{{"uid":"{uid}"}}': {}}
+    return {"f:metadata": {"f:ownerReferences": reference, "f:labels": {f"f:{OWNER_LABEL}": {}}}}
+
+
+def _label_fields(labels: set[str]) -> Object:
+    return {"f:metadata": {"f:labels": {f"f:{label}": {} for label in labels}}}
+
+
+def _holds(entry: Object, fields: Object) -> bool:
+    """Whether it holds any of these items of the metadata."""
+    held = held_by(entry).get("f:metadata") or {}
+    return any(keys.keys() & held.get(name, ()) for name, keys in fields["f:metadata"].items())

@@ -1,0 +1,154 @@
+"""Applies, creates and prunes the children of one run's object."""
+
+import re
+from typing import Any
+
+from rayconcile.api.context import Buffer
+from rayconcile.children.apply import Apply, Decision, decide
+from rayconcile.children.claims import CREATED, claim
+from rayconcile.children.cluster import Cluster, despite_conflicts
+from rayconcile.children.copies import Place
+from rayconcile.children.fields import entries_of, name_of
+from rayconcile.children.managers import Managers, operator_of
+from rayconcile.children.prune import HeldBack, Prune
+from rayconcile.children.unchanged import already_applied, fingerprint
+from rayconcile.errors import ApiError
+from rayconcile.kube.kinds import Object
+from rayconcile.kube.ownership import adopt, controller_of, controller_reference, not_owned
+from rayconcile.kube.secrets import as_stored
+
+_FORBIDDEN_FIELD = re.compile(r"(\w+(?:\.\w+)+): Forbidden: may not be")
+
+
+class Children:
+    def __init__(
+        self,
+        cluster: Cluster,
+        managers: Managers,
+        owner: Object,
+        settled: frozenset[bytes] = frozenset(),
+    ) -> None:
+        """`settled` is the `fingerprints` of the owner's last run."""
+        self.fingerprints: set[bytes] = set()
+        """Of this run's applies that the server respelt, each with the object that it left."""
+        self._cluster, self._managers, self._settled = cluster, managers, set(settled)
+        self._owner, self._uid = owner, owner["metadata"]["uid"]
+        self._applied: set[tuple[str, ...]] = set()
+        self._patched: set[tuple[str, ...]] = set()
+        self._sought: set[tuple[str, ...]] = set()
+
+    def note_read(self, place: Place) -> None:
+        """A handler that creates a child once shows that it still wants it by looking for it."""
+        self._sought.add(place.identity)
+
+    def manager_to_patch(self, place: Place, subresource: str | None) -> str:
+        if subresource is None:
+            if place.identity in self._applied:
+                return self._managers.additions
+            self._patched.add(place.identity)
+        return self._managers.own
+
+    async def create(self, obj: Object, owned: bool) -> Object:
+        body = {**obj, "metadata": dict(obj["metadata"])}
+        if owned:
+            adopt(body, self._owner)
+            claim(body, CREATED, self._managers)
+        if body["metadata"].get("name"):
+            self.note_read(Place.of(body))
+        return await self._cluster.create(body, self._managers.own)
+
+    async def apply(self, obj: Object, owned: bool, manager: str | None, adopting: bool) -> Object:
+        place = Place.of(obj := as_stored(obj))
+        self._applied.add(place.identity)
+        apply = Apply(obj, self._owner, owned, manager, place.identity in self._patched)
+        # The manifest's own version would replace the one that guards against a stale copy.
+        if owned and "resourceVersion" not in obj["metadata"]:
+            copies = await self._cluster.copies([place])
+            if copies and (answer := await self._over_copy(place, apply, copies[place])):
+                return answer
+
+        async def attempt() -> Object:
+            live = await self._cluster.read(place)
+            if owned and live is not None and controller_of(live)[0] != self._uid:
+                await self._check_adoptable(live, adopting)
+            decision = decide(apply, live, self._managers, self._settled)
+            try:
+                return await self._act(place, apply, live, decision)
+            except ApiError as error:
+                raise _explained(error, obj, live) from None
+
+        return await despite_conflicts(attempt)
+
+    async def prune(self, buffer: Buffer, requeued: bool) -> HeldBack | None:
+        """Delete what this controller applied for this object before, and not in this run."""
+        unwanted = [one for one in self._cluster.children() if one.identity not in self._applied]
+        unwanted.sort(key=str)
+        prune = Prune(self._cluster, self._managers, self._uid, self._sought, buffer)
+        return await prune.run(unwanted, requeued) if unwanted else None
+
+    async def _over_copy(self, place: Place, apply: Apply, copy: Object | None) -> Object | None:
+        """`None` if the copy will not do, and the child must be read."""
+        if copy is not None and controller_of(copy)[0] != self._uid:
+            return None
+        decision = decide(apply, copy, self._managers, self._settled)
+        # An edit replaces all managed fields, and a copy lacks those of subresources.
+        if decision.edits:
+            return None
+        try:
+            return await self._act(place, apply, copy, decision)
+        except ApiError as error:
+            # The server may find a write to a namesake invalid before it finds it stale.
+            if error.status not in (409, 422):
+                raise
+            return None
+
+    async def _act(
+        self, place: Place, apply: Apply, live: Object | None, decision: Decision
+    ) -> Object:
+        body, manager, digest = decision.body, decision.manager, decision.fingerprint
+        if live is not None and decision.edits:
+            live = await self._cluster.edit(live, decision.edits)
+        if live is None or decision.send:
+            # Who controls it was judged from the read, so the write holds only if that still does.
+            # Creation ignores the version; an object made since the read conflicts with it.
+            seen = {"resourceVersion": live["metadata"]["resourceVersion"] if live else "1"}
+            sent = {**body, "metadata": seen | body["metadata"]} if apply.owned else body
+            live = await self._cluster.apply(place, sent, manager)
+            respelt = not already_applied(body, live, manager)
+            digest = fingerprint(body, live, manager) if respelt else None
+        if digest is not None:
+            self.fingerprints.add(digest)
+            self._settled.add(digest)
+        return live
+
+    async def _check_adoptable(self, live: Object, adopting: bool) -> None:
+        # The owner label has no kind, so another operator's owner cannot be looked for.
+        if adopting and controller_of(live)[0] and not controller_reference(live):
+            operators = {operator_of(name_of(entry)) for entry in entries_of(live)}
+            if operators - {None, self._managers.operator}:
+                raise not_owned(live, self._owner, True, "another operator wrote it")
+        try:
+            if not adopting or await self._cluster.has_controller(live):
+                raise not_owned(live, self._owner, adopting)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            raise not_owned(live, self._owner, True, error.message) from None
+
+
+def _explained(error: ApiError, manifest: Object, live: Object | None) -> ApiError:
+    """Says what to do if the server refuses a field that the manifest does not have."""
+    for path in _FORBIDDEN_FIELD.findall(error.message) if error.status == 422 else ():
+        if _at(manifest, path) is None and _at(live, path) is not None:
+            advice = (
+                f"; {path} is a default or another writer's, so an apply cannot remove it: "
+                "first make the change with ctx.patch, and set that field to None in the patch"
+            )
+            return ApiError(error.status, error.reason, error.message + advice)
+    return error
+
+
+def _at(value: Any, path: str) -> Any:
+    for step in path.split("."):
+        value = value.get(step) if isinstance(value, dict) else None
+    return value

@@ -1,0 +1,156 @@
+"""The requests behind a run's children."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from rayconcile.api.plan import Plan
+from rayconcile.children.copies import Copies, Place
+from rayconcile.errors import ApiError
+from rayconcile.kube import codec
+from rayconcile.kube.client import APPLY_PATCH, MERGE_PATCH
+from rayconcile.kube.kinds import Kind, Object
+from rayconcile.kube.ownership import controller_of, controller_reference
+from rayconcile.observe.logs import Subject
+from rayconcile.reconcile.primary import Primary
+from rayconcile.reconcile.writer import Writer
+from rayconcile.watch.written import Written
+
+AskForCopies: TypeAlias = Callable[[Mapping[Place, Sequence[Written]]], Awaitable[Copies]]
+_ABOUT_OWNERS = re.compile("blockOwnerDeletion|ownerRef")
+
+
+class ChildRequests:
+    """A `Cluster` on the API server and the consumer's watches."""
+
+    def __init__(
+        self,
+        primary: Primary,
+        writer: Writer,
+        subject: Subject,
+        plan: Plan,
+        owns: Sequence[Kind],
+        sent: Copies,
+        ask: AskForCopies,
+    ) -> None:
+        self.changed_unseen: set[Place] = set()
+        """By a write whose answer is not the object, so that no copy shows it yet."""
+        self._primary, self._writer, self._subject = primary, writer, subject
+        self._plan, self._owns, self._sent, self._ask = plan, owns, sent, ask
+        self._client = writer.client
+        self._used: set[Place] = set()
+
+    def children(self) -> Iterable[Place]:
+        written = (one for one in self._writer.log.writes.values() if one.kind in self._owns)
+        return {*self._sent, *(Place(one.kind, *one.key[:2]) for one in written if one.kind)}
+
+    async def copies(self, places: Sequence[Place]) -> dict[Place, Object | None]:
+        found: Copies = {}
+        asked = {}
+        for place in places:
+            if place.kind not in self._owns or place in self.changed_unseen:
+                continue
+            writes = self._writer.log.about(place.kind, place.name)
+            # The owner's namespace is watched, so there a child that was not sent does not exist.
+            nearby = place.namespace in ("", self._primary.key.namespace)
+            absent = nearby and place not in self._sent
+            # A handler may apply in a loop, to wait for a child's status.
+            if writes or place in self._used or not (absent or self._sent.get(place)):
+                asked[place] = writes
+            else:
+                found[place] = self._sent.get(place)
+            self._used.add(place)
+        if asked:
+            found |= await self._ask(asked)
+        return {
+            place: None if body is None else self._noted(codec.loads(body))
+            for place, body in found.items()
+        }
+
+    async def read(self, place: Place) -> Object | None:
+        live = await self._client.find(await self._path(place))
+        return live and self._noted(live)
+
+    async def apply(self, place: Place, body: Object, manager: str) -> Object:
+        path = await self._path(place)
+        params = {"content_type": APPLY_PATCH, "fieldManager": manager, "force": "true"}
+        answer = await self._send("PATCH", path, body, params)
+        return self._primary.keep(body, answer) if path == self._primary.path else answer
+
+    async def create(self, body: Object, manager: str) -> Object:
+        path = (await self._client.endpoint(Kind.of(body))).path(body["metadata"].get("namespace"))
+        return await self._send("POST", path, body, {"fieldManager": manager})
+
+    async def edit(self, live: Object, metadata: Object) -> Object:
+        patch = {"metadata": {**metadata, "resourceVersion": live["metadata"]["resourceVersion"]}}
+        return await self._if_unchanged("PATCH", live, patch, MERGE_PATCH)
+
+    async def delete(self, live: Object) -> None:
+        same = {name: live["metadata"][name] for name in ("uid", "resourceVersion")}
+        options = {"propagationPolicy": "Background", "preconditions": same}
+        await self._if_unchanged("DELETE", live, options)
+
+    async def owner_is_as_shown(self) -> bool:
+        return await self._primary.is_as_shown()
+
+    async def has_controller(self, live: Object) -> bool:
+        """The owner label holds a UID alone, which is looked for among the operator's kinds."""
+        uid, _ = controller_of(live)
+        if reference := controller_reference(live):
+            found = await self._referent(reference, live["metadata"].get("namespace") or "")
+            return found is not None and found["metadata"]["uid"] == uid
+        for kind in self._plan.kinds if uid else ():
+            async for page in self._client.pages((await self._client.endpoint(kind)).path(), {}):
+                if any(item["metadata"]["uid"] == uid for item in page["items"] or ()):
+                    return True
+        return False
+
+    async def _referent(self, reference: Object, namespace: str) -> Object | None:
+        named = Kind.of(reference)
+        # The version in a reference may have been retired while its object lives on.
+        group = await self._client.find(f"/apis/{named.group}") if named.group else None
+        versions = [named.version, *(one["version"] for one in (group or {}).get("versions", ()))]
+        for version in dict.fromkeys(versions):
+            try:
+                kind = Kind(named.group, version, named.name)
+                return await self.read(Place(kind, namespace, reference["name"]))
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+        return None
+
+    async def _send(self, method: str, path: str, body: Object, params: dict[str, str]) -> Object:
+        """The child blocks its owner's deletion wherever the cluster permits that."""
+        try:
+            return await self._writer.write(method, path, body, **params)
+        except ApiError as error:
+            ours = controller_reference(body)
+            blocking = ours is not None and ours.get("blockOwnerDeletion")
+            if not (blocking and error.status == 403 and _ABOUT_OWNERS.search(error.message)):
+                raise
+        references = [
+            {name: one[name] for name in one if one is not ours or name != "blockOwnerDeletion"}
+            for one in body["metadata"]["ownerReferences"]
+        ]
+        body = {**body, "metadata": {**body["metadata"], "ownerReferences": references}}
+        answer = await self._writer.write(method, path, body, **params)
+        self._client.warn_once(
+            f"a foreground deletion will not wait for a {body['kind']}, as the operator may not "
+            "update its owner's finalizers; apply `rayconcile manifests` again"
+        )
+        return answer
+
+    async def _if_unchanged(self, method: str, live: Object, body: Object, *style: str) -> Object:
+        try:
+            return await self._writer.write(method, await self._path(Place.of(live)), body, *style)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            raise ApiError(409, "Conflict", error.message) from None
+
+    async def _path(self, place: Place) -> str:
+        return (await self._client.endpoint(place.kind)).path(place.namespace, place.name)
+
+    def _noted(self, obj: Object) -> Object:
+        self._subject.note(obj)
+        return obj
