@@ -17,7 +17,7 @@ APPLY_PATCH = "application/apply-patch+yaml"
 _NOT_YAML_TEXT = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _ESCAPED_BY_GO = re.compile("[<>&\u2028\u2029]")
 _STRING_OR_KEY = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(:?)')
-_STRING_OR_INTEGER = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"|(?<![\d.])(-?\d{19,})')
+_STRING_OR_INTEGER = re.compile(rb'("[^"\\]*(?:\\.[^"\\]*)*")(:?)|(?<![\d.])(-?\d{19,})')
 _MANY_DIGITS = re.compile(rb"[:,[]-?\d{19}")
 _LONGEST_IMPLICIT_KEY = 1000
 
@@ -34,8 +34,7 @@ def encode(body: Any, content_type: str = JSON) -> bytes:
             "and an integer past 64 bits must go as text"
         ) from None
     if _MANY_DIGITS.search(data):
-        for digits in filter(None, _STRING_OR_INTEGER.findall(data)):
-            _check_integer(int(digits))
+        _check_integers(data)
     if content_type == APPLY_PATCH:
         return _STRING_OR_KEY.sub(_explicit_key, for_line_readers(data.decode())).encode()
     if content_type == JSON_PATCH:
@@ -58,9 +57,13 @@ def _explicit_key(match: re.Match[str]) -> str:
     return f"? {match[1]} : " if match[2] and len(match[1]) > _LONGEST_IMPLICIT_KEY else match[0]
 
 
-def _check_integer(number: int) -> None:
-    if not -(2**63) <= number < 2**63 and Decimal(repr(float(number))) != number:
-        raise ConfigError(
-            f"the API server would round {number}, which is past a signed 64-bit integer; "
-            "send it as text"
-        )
+def _check_integers(data: bytes) -> None:
+    """The error names the key and not the number, which may be secret."""
+    key = b""
+    for text, colon, digits in _STRING_OR_INTEGER.findall(data):
+        key, number = text if colon else key, int(digits or 0)
+        if not -(2**63) <= number < 2**63 and Decimal(repr(float(number))) != number:
+            raise ConfigError(
+                f"the API server would round the number in {key.decode()}, which is past a signed "
+                "64-bit integer; send it as text"
+            )

@@ -16,6 +16,7 @@ import orjson
 
 from rayconcile.kube.bodies import for_line_readers
 from rayconcile.kube.kinds import Object
+from rayconcile.kube.secrets import values_in
 from rayconcile.observe.redaction import Redactor, printable
 
 _FRAMEWORK = (str(Path(__file__).parents[1]) + os.sep, str(Path(os.__file__).parent / "concurrent"))
@@ -48,20 +49,15 @@ class Subject:
         """Hide from now on whatever credentials this object holds."""
         kind = obj.get("kind")
         if kind == "Secret":
-            self.hide([obj.get("data"), obj.get("stringData")])
+            self.hide(obj)
         elif kind in ("TokenRequest", "TokenReview"):
-            self.hide([(obj.get(part) or {}).get("token") for part in ("spec", "status")], "token")
+            for part in ("spec", "status"):
+                self.hide((obj.get(part) or {}).get("token"), "token")
 
-    def hide(self, value: Any, key: str = "") -> None:
-        """`value` is what a Secret has under `key`, or a mapping or list that holds such values."""
-        if isinstance(value, dict):
-            for name, inner in value.items():
-                self.hide(inner, name)
-        elif isinstance(value, list):
-            for inner in value:
-                self.hide(inner, key)
-        elif isinstance(value, str):
-            self._secrets.add(key, value)
+    def hide(self, body: Any, key: str = "") -> None:
+        """`body` is a Secret or a patch of one; or with a `key`, what a Secret has there."""
+        for pair in values_in({"data": {key: body}} if key else body):
+            self._secrets.add(*pair)
 
     def scrub(self, text: str, limit: int = _LONGEST_ERROR) -> str:
         """Cut to `limit`, as valid Unicode, less the values of each Secret that the run handled."""

@@ -6,7 +6,7 @@ import contextlib
 import json
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from rayconcile.kube.secrets import is_ordinary, shared_length
 
@@ -15,12 +15,39 @@ _SHORTEST = 4
 _BEGINNING = 16
 """Errors often quote only the start of a long value. This much of one is hidden too."""
 _SHORT_WORD = 8
+_ECHO = re.compile(
+    # A patch that does not decode is quoted back merged with the whole stored object.
+    r'(?<=Invalid value: )"(?:map\[|\{)(?:[^"\\]|\\.)*"'
+    # An apply prints a value of the wrong type as Go does, with no sure sign of where it ends.
+    r"|(?<=, got )&.*",
+    re.DOTALL,
+)
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """One line that cannot steer a terminal: each control character is spelt out."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def without_echoes(refusal: str, values: Iterable[tuple[str, str]], names: Container[str]) -> str:
+    """The server's refusal of a Secret, less the values that were sent, however short or ordinary.
+
+    A value that is also one of `names` stays, since the log shows those anyway.
+    """
+    text, redactor = _ECHO.sub(HIDDEN, refusal), Redactor()
+    forms: set[str] = set()
+    for key, value in values:
+        found = set(_forms("password", value))
+        if not any(one in names for one in found):
+            redactor.add(key, value)
+            forms |= {*found, value.lower()}
+    text = redactor.scrub(text, len(text))
+    # The mark itself comes out as it is, whatever part of it is also a value.
+    forms.add(HIDDEN)
+    if quoted := sorted((one for one in forms if one.strip() and one in text), key=len)[::-1]:
+        text = re.sub(rf"(?<!\w)(?:{'|'.join(map(re.escape, quoted))})(?!\w)", HIDDEN, text)
+    return text
 
 
 class Redactor:

@@ -7,13 +7,14 @@ from typing import Any
 from rayconcile.errors import ApiError
 from rayconcile.kube.client import JSON, Client
 from rayconcile.kube.kinds import Object
+from rayconcile.kube.secrets import values_in
 from rayconcile.kube.transport import Params
 from rayconcile.leader.fence import REFUSAL
+from rayconcile.observe.redaction import without_echoes
 from rayconcile.reconcile.ticket import Ticket
 from rayconcile.watch.written import WriteLog
 
 _SECRETS = re.compile(r"/api/v1/namespaces/[^/]+/secrets\b")
-_QUOTED_VALUE = re.compile(r'(?<=Invalid value: )"(?:map\[|\{)(?:[^"\\]|\\.)*"')
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,9 @@ class Writer:
             if REFUSAL in error.message:
                 raise self.ticket.refuse("the API server knows a newer term") from None
             if _SECRETS.match(path):
-                # A patch that does not decode is quoted back merged with the whole stored object.
-                message = _QUOTED_VALUE.sub("[secret]", error.message)
-                raise ApiError(error.status, error.reason, message, error.retry_after) from None
+                # In place: a new error would keep this one as its context.
+                error.message = without_echoes(error.message, values_in(body), path.split("/"))
+                error.args = (error.status, error.reason, error.message, error.retry_after)
             raise
         self.log.note(answer, deleting=method == "DELETE")
         return answer
