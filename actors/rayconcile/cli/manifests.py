@@ -11,7 +11,7 @@ from rayconcile.cli.target import load_target, operator_arguments
 from rayconcile.deploy.access import served_kinds
 from rayconcile.deploy.catalog import endpoint_of, is_guessed
 from rayconcile.deploy.crd import crd_warnings
-from rayconcile.deploy.installation import Installation, must_run_alone
+from rayconcile.deploy.installation import Installation, lease_namespace_warnings, must_run_alone
 from rayconcile.deploy.launch import Launch
 from rayconcile.deploy.manifests import PARTS, PODS_OF, as_yaml, manifests_of
 from rayconcile.errors import ConfigError
@@ -95,6 +95,8 @@ def manifests(
         _warn("there is no fence to write, since the setting fence is not 'server'")
     if "webhooks" in only and not plan.has_webhooks:
         _warn("there are no webhooks to write, since the operator declares none")
+    for warning in lease_namespace_warnings(plan):
+        _warn(warning)
     site = Installation(
         plan,
         Launch.of(target, config, loaded, scope),

@@ -13,6 +13,7 @@ from rayconcile.cli.target import load_target, operator_arguments
 from rayconcile.config.load import Loaded
 from rayconcile.config.source import display
 from rayconcile.deploy.crd import own_groups
+from rayconcile.deploy.installation import lease_namespace_warnings
 from rayconcile.errors import InvalidRegistrationError, RayconcileError
 from rayconcile.validate.behaviour import behaviour_faults
 from rayconcile.validate.captures import unpicklable
@@ -28,7 +29,7 @@ from rayconcile.validate.signatures import name_of
 def validate(target: str, config: Path | None, cluster: bool, **scope: Any) -> None:
     """Report all that would keep an operator from working. It changes nothing."""
     loaded = load_target(target, config, **scope)
-    plan, problems, warnings = loaded.plan, [], []
+    plan, problems, warnings = loaded.plan, [], lease_namespace_warnings(loaded.plan)
     gaps = registration_gaps(plan)
     if plan.settings.validate_registrations:
         problems += [str(InvalidRegistrationError(gaps))] if gaps else []

@@ -75,3 +75,18 @@ class Installation:
 def must_run_alone(plan: Plan) -> bool:
     """Whether two replicas would both reconcile."""
     return bool(plan.controllers) and plan.settings.leader_election == "none"
+
+
+def lease_namespace_warnings(plan: Plan) -> list[str]:
+    """The default cannot change: old and new replicas would then hold different Leases."""
+    settings, listed = plan.settings, plan.settings.named_namespaces
+    kept = ["Lease"] if plan.controllers and settings.leader_election == "single" else []
+    elsewhere = settings.webhook_url and settings.webhook_cert_dir
+    kept += ["webhook resources"] if plan.has_webhooks and not elsewhere else []
+    if settings.lease_namespace or len(listed) < 2 or not kept:
+        return []
+    return [
+        f"the operator keeps its {' and '.join(kept)} in {listed[0]}, the first of its namespaces. "
+        f"If {listed[0]} is deleted, it stops in the others too; "
+        "set lease_namespace to a namespace that will stay"
+    ]

@@ -130,7 +130,6 @@ class Elector:
             if self._is_renewal(before):
                 # Only a holder that has found the fence in force goes on to renew.
                 self._unfenced = None
-            self.problem = None
             if self.election.holder != before.get("holderIdentity"):
                 self.on_table()
             # Those who agree with the table go first, so that a stray replica cannot undo it.
@@ -139,6 +138,8 @@ class Elector:
             if (not wait or self.election.lease is None) and self._issuer.fit_to_start():
                 await self._serve(self._clock() + wait)
                 return
+            # Only now: a Lease that can be read may still be impossible to take.
+            self.problem = None
             pause = min(pause, wait or pause)
         except FenceError as error:
             if self._unfenced is None:
@@ -248,7 +249,7 @@ class Elector:
             version = previous["metadata"]["resourceVersion"]
             lease = await self._lease.edit_if_at(version, self._metadata(previous), spec)
         self.election.observe(lease)
-        self.identity = identity
+        self.identity, self.problem = identity, None
         return lease
 
     def _old_duration(self, lease: Object | None) -> float:
@@ -300,7 +301,8 @@ class Elector:
         return None
 
     def _complain(self, error: RayconcileError) -> None:
-        problem = f"cannot use the Lease {self._namespace}/{self._name}: {error}"
+        cause = self._lease.explain(error)
+        problem = f"cannot use the Lease {self._namespace}/{self._name}: {cause}"
         if problem != self.problem:
             log.warning("%s", problem)
         self.problem = problem

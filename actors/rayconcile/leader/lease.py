@@ -73,6 +73,22 @@ class Lease:
         options = {"preconditions": {"resourceVersion": version}}
         await self.client.request("DELETE", self.path, options, timeout=self.timeout)
 
+    def explain(self, error: RayconcileError) -> str:
+        """Why a request failed, with the remedy if the cause is the Lease's namespace."""
+        if not isinstance(error, ApiError):
+            return str(error)
+        where = f"the namespace {self.namespace}"
+        if error.status == 404 and error.message.startswith("namespaces "):
+            cause = f"{where} does not exist;"
+        elif error.status == 403 and "because it is being terminated" in error.message:
+            cause = f"{where} is being deleted;"
+        elif error.status == 403 and " cannot " in error.message:
+            # The server checks permissions first, and a Role goes with its namespace.
+            cause = f"{error}; if {where} was deleted,"
+        else:
+            return str(error)
+        return f"{cause} create it and the operator's Role again, or set lease_namespace to another"
+
 
 def guard_failed(error: RayconcileError) -> bool:
     """The Lease is gone, or is not as the request required."""

@@ -182,7 +182,8 @@ class Membership:
         return Term(0, f"{self.name}/{self._tables_lost}")
 
     def _complain(self, error: RayconcileError) -> None:
-        problem = str(error) if isinstance(error, FenceError) else f"cannot hold shards: {error}"
+        cause = self._lease.explain(error)
+        problem = cause if isinstance(error, FenceError) else f"cannot hold shards: {cause}"
         if problem != self.problem:
             log.warning("%s", problem)
         self.problem = problem

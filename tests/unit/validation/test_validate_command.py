@@ -180,3 +180,28 @@ def test_files_that_stay_behind_are_named(command, tmp_path, monkeypatch):
     assert "only the modules imported from it are sent" in command(code, "validate").output
     monkeypatch.setenv("RAYCONCILE_RUNTIME", "local")
     assert "Ray" not in command(code, "validate").output
+
+
+CONTROLLER, VALIDATOR = "controller('v1/Secret')", "validator('v1/Secret')"
+
+
+@pytest.mark.parametrize("name", ["validate", "manifests"])
+@pytest.mark.parametrize(
+    ("settings", "role", "warns"),
+    [
+        ("namespaces=['a', 'b']", CONTROLLER, True),
+        ("namespaces=['a', 'b'], leader_election='none'", VALIDATOR, True),
+        ("namespaces=['a', 'b'], leader_election='none'", CONTROLLER, False),
+        ("namespaces=['a', 'b'], lease_namespace='a'", CONTROLLER, False),
+        ("namespaces=['a']", CONTROLLER, False),
+        ("namespace_selector='team'", CONTROLLER, False),
+    ],
+)
+def test_it_is_a_warning_that_all_namespaces_depend_on_the_first(
+    command, name, settings, role, warns
+):
+    code = f"operator = Operator('op', {settings})\n@operator.{role}\ndef one(obj, ctx): ...\n"
+    result = command(code, name)
+    assert result.exit_code == 0, result.output
+    assert ("set lease_namespace" in result.stderr) == warns
+    assert ("If a is deleted" in result.stderr) == warns
