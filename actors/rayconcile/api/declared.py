@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
+from rayconcile.api.pickles import DefaultsOnLoad
 from rayconcile.errors import ConfigError
 
 T = TypeVar("T")
@@ -40,7 +41,7 @@ Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 """A list, for which a lone value may stand."""
 
 
-class Declared(BaseModel):
+class Declared(DefaultsOnLoad):
     """Keys are camelCase in a file and snake_case in code. Each also accepts the other."""
 
     model_config = ConfigDict(

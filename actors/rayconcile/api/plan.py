@@ -113,6 +113,10 @@ class Plan:
         # Webhooks run in the driver alone, so what they capture need not be fit to send.
         return vars(self) | {"admissions": [], "converters": [], "defined": []}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle made by an earlier release lacks some fields.
+        vars(self).update(vars(Plan(**state)))
+
     @property
     def has_webhooks(self) -> bool:
         return bool(self.admissions or self.converters)

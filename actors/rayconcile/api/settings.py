@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -15,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from rayconcile.api.pickles import DefaultsOnLoad
 from rayconcile.errors import ConfigError
 from rayconcile.kube.selectors import LabelSelector
 from rayconcile.model.quantities import seconds
@@ -58,7 +58,7 @@ Seconds = Annotated[float, Field(gt=0), BeforeValidator(seconds)]
 Namespace = Annotated[str, Field(pattern=r"^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$")]
 
 
-class Settings(BaseModel):
+class Settings(DefaultsOnLoad):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
     leader_election: Annotated[Literal["single", "none", "custom"], _Choice] = "single"

@@ -38,7 +38,7 @@ class InvalidObjectError(TerminalError):
     """An object does not fit its model. The message names each bad field, and shows no value."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Declaration:
     """The class keywords that only a CustomResourceDefinition needs."""
 
@@ -49,6 +49,10 @@ class Declaration:
     storage: bool = False
     deprecated: bool | str = False
     scale: Mapping[str, str] | None = None
+
+    def __setstate__(self, state: list[Any] | dict[str, Any]) -> None:
+        # Earlier releases pickled a list, of as many fields as they had.
+        vars(self).update(vars(Declaration(*state)) if isinstance(state, list) else state)
 
 
 class Resource(BaseModel):
