@@ -5,11 +5,26 @@ import json
 import pytest
 
 from rayconcile import Operator, Resource
-from rayconcile.testing import wait_for
+from rayconcile.api.operator import plan_of
+from rayconcile.deploy.rbac import rbac_manifests
+from rayconcile.testing import import_operator, wait_for
 
 WIDGET, SECRET = "watches.example.com/v1/Widget", "v1/Secret"
 LEASE, NAMESPACE = "coordination.k8s.io/v1/Lease", "v1/Namespace"
 FINALIZER = "example.com/clean"
+PROGRAM = """
+from rayconcile import Operator
+
+operator = Operator("{name}")
+
+@operator.controller("{kind}", label_selector="{name}=b")
+async def main(obj, ctx):
+    pass
+
+@main.finalizer(name="{finalizer}")
+async def clean(obj, ctx):
+    pass
+"""
 
 
 class Sides:
@@ -109,12 +124,12 @@ def swept(replica):
     return replica
 
 
-def without_leases(control_plane, sides, side):
-    """Credentials that reach the Leases of its own namespace alone."""
+def without_leases(control_plane, sides, side, more=()):
+    """Credentials that reach the Leases of its own namespace alone, and what `more` grants."""
     everything = {"apiGroups": ["", "watches.example.com"], "resources": ["*"], "verbs": ["*"]}
     leases = {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["*"]}
     home, rbac = sides.homes[side], "rbac.authorization.k8s.io"
-    account = control_plane.service_account("operator", home, [everything])
+    account = control_plane.service_account("operator", home, [everything, *more])
     head = {"apiVersion": f"{rbac}/v1", "metadata": {"name": home, "namespace": home}}
     sides.kube.create(head | {"kind": "Role", "rules": [leases]})
     subject = {"kind": "ServiceAccount", "name": "operator", "namespace": home}
@@ -181,6 +196,24 @@ def test_a_finalizer_is_handed_to_an_installation_that_is_down_and_released_by_i
     swept(sides.start("b"))
     assert (sides.finalizers("w"), sides.called("finalized")) == ([], [])
     assert sides.called("hook") == [("a", "w"), ("b", "w")]
+
+
+def test_the_generated_role_is_enough_to_read_what_a_stopped_replica_selects(
+    sides, run_operator, runtime, control_plane, tmp_path
+):
+    program = tmp_path / "side_b.py"
+    program.write_text(PROGRAM.format(name=sides.name, kind=WIDGET, finalizer=FINALIZER))
+    other = run_operator(program, runtime=runtime, lease_namespace=sides.homes["b"])
+    wait_for(lambda: other.status()["leader"]["leading"])
+    other.stop()
+    generated = rbac_manifests(plan_of(import_operator(program).operator), sides.homes["a"])
+    (role,) = (one for one in generated if one["kind"] == "ClusterRole")
+    sides.start("a", without_leases(control_plane, sides, "a", role["rules"]))
+    sides.make("w", "a")
+    wait_for(lambda: sides.called("ran"))
+    sides.move("w", "b")
+    wait_for(lambda: sides.events("w"))
+    assert (sides.finalizers("w"), sides.holders("w")) == ([FINALIZER], ["b"])
 
 
 @pytest.mark.parametrize("leases", ["listed", "forbidden"])

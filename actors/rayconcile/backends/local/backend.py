@@ -17,6 +17,7 @@ from rayconcile.kube.client import Client
 from rayconcile.kube.credentials import Credentials
 from rayconcile.leader.leadership import Leadership
 from rayconcile.observe.logs import authors_traceback
+from rayconcile.watch.selection import lease_annotations
 
 T = TypeVar("T")
 _NODE = "local"
@@ -81,7 +82,8 @@ class LocalBackend:
     async def leader(self, incarnation: int) -> Actor:
         plan, namespace = self._plan, self._launch.lease_namespace
         facts = (self._client(), plan.name, namespace, plan.settings, 1, incarnation)
-        return await self._start("leader", lambda: Leadership(*facts))
+        annotations = lease_annotations(plan)
+        return await self._start("leader", lambda: Leadership(*facts, annotations=annotations))
 
     async def consumer(self, index: int, incarnation: int) -> Actor:
         def build() -> Consumer:
