@@ -89,10 +89,12 @@ def test_a_summarys_quantiles_are_not_totals_and_may_fall(declare, at_first):
     replica = Replica(declare)
     replica.a.metric.quantiles = at_first
     replica.page(replica.a)
+    pages = []
     for count, median in ((100, 5), (101, 4), (102, 3)):
         replica.a.metric.count, replica.a.metric.quantiles = count, {"0.5": median}
-        page = replica.page(replica.a)
-        assert (page["m_count"], page["m_sum"], page["m 0.5"]) == (count, 2 * count, median)
+        pages.append(replica.page(replica.a))
+    assert [page["m_count"] for page in pages] == [100, 101, 102]
+    assert [(page["m_sum"], page["m 0.5"]) for page in pages] == [(200, 5), (202, 4), (204, 3)]
     replica.b.metric.count, replica.b.metric.quantiles = 1, {"0.5": 3}
     page = replica.page(replica.b)
     assert (page["m_count"], page["m 0.5"]) == (103, 3)
