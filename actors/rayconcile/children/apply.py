@@ -3,7 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from rayconcile.children.claims import APPLIED, claim, claims_on
+from rayconcile.children.claims import APPLIED, SHARED, claim, claims_on, keep_claims
 from rayconcile.children.managers import Managers, sections_of
 from rayconcile.children.unchanged import already_applied, fingerprint
 from rayconcile.kube.kinds import Object
@@ -41,10 +41,13 @@ def decide(
     manager = managers.stored_as(apply.field_manager)
     if apply.owned:
         adopt(body, apply.owner)
-    if apply.owned or (live is not None and _may_be_pruned(live, owner)):
-        claim(body, APPLIED, managers)
+        if managers.prunes(body):
+            claim(body, APPLIED, managers)
+    elif live is not None and _may_be_pruned(live, owner):
+        claim(body, APPLIED if controller_of(live)[0] == owner else SHARED, managers)
     if live is None or body["metadata"].get("uid") not in (None, live["metadata"].get("uid")):
         return Decision(body, manager)
+    keep_claims(body, live, manager, managers)
     same, digest = already_applied(body, live, manager), None
     if not same and settled:
         same = (digest := fingerprint(body, live, manager)) in settled

@@ -1,24 +1,35 @@
 """Who wants a child, and so whether a controller that has stopped applying it may delete it.
 
 Each controller that writes a child of a pruned kind labels it, which outlasts a restore from a
-backup. Writers that set no label, such as another operator or an earlier release, are known by
-holding the child's owner reference in `managedFields`.
+backup. The label's key names the controller, and its value the operator. Writers that set no label,
+such as an earlier release, are known by holding the child's owner reference in `managedFields`.
 """
 
 from enum import Enum
 
-from rayconcile.children.fields import entries_of, held_by, is_apply, minus, name_of
+from rayconcile.children.fields import (
+    applied_by,
+    entries_of,
+    held_by,
+    is_apply,
+    minus,
+    name_of,
+    owner_fields,
+)
 from rayconcile.children.managers import UNKNOWN, Managers, operator_of
 from rayconcile.kube.kinds import Object
-from rayconcile.kube.ownership import OWNER_LABEL, controller_of
+from rayconcile.kube.ownership import controller_of
 
-APPLIED, CREATED = _PREFIXES = ("applied.rayconcile.io/", "created.rayconcile.io/")
+APPLIED, CREATED = "applied.rayconcile.io/", "created.rayconcile.io/"
+SHARED = "shared.rayconcile.io/"
+"""Applied in the run of an object that is not its owner. No prune withdraws this claim."""
+_PREFIXES = (APPLIED, CREATED, SHARED)
 
 
 class Fate(Enum):
     LEAVE = "this controller does not apply it"
     DELETE = "nobody else wants it"
-    SHARED = "another controller or field manager also wrote it as a child"
+    SHARED = "another controller, or the run of another object, also wrote it"
     CREATED = "it was made with ctx.create, and the handler still asks for it"
     DOUBT = "nothing shows which controller applied it; apply it again, or delete it"
 
@@ -28,10 +39,24 @@ def claims_on(obj: Object) -> set[str]:
 
 
 def claim(child: Object, how: str, managers: Managers) -> None:
-    """Label it, if the operator prunes its kind."""
-    if managers.pruned is None or child["kind"] in managers.pruned:
-        meta = child["metadata"]
-        meta["labels"] = {**(meta.get("labels") or {}), how + managers.digest: "true"}
+    labels = child["metadata"].get("labels") or {}
+    # The server gives these kinds their template's labels, but only if they have none.
+    if not labels and child["kind"] in ("Job", "ReplicationController"):
+        template = (child.get("spec") or {}).get("template") or {}
+        labels = (template.get("metadata") or {}).get("labels") or {}
+    child["metadata"]["labels"] = {**labels, how + managers.digest: managers.operator}
+
+
+def keep_claims(body: Object, live: Object, manager: str, managers: Managers) -> None:
+    """Controllers that share a field manager must not remove each other's claims."""
+    held = held_by(applied_by(live, manager)).get("f:metadata", {}).get("f:labels", ())
+    labels = live["metadata"].get("labels")
+    for key in claims_on(live) - _former_claims(live, managers):
+        if f"f:{key}" in held:
+            body["metadata"]["labels"] = {
+                key: labels[key],
+                **(body["metadata"].get("labels") or {}),
+            }
 
 
 def hide_claims(obj: Object) -> Object:
@@ -55,10 +80,16 @@ def fate_of(child: Object, owner: str, managers: Managers, sought: bool) -> Fate
         name = name_of(entry)
         if name == managers.own or (name == managers.operator and managers.alone):
             claims.add(applied if is_apply(entry) else created)
+        elif managers.alone and managers.is_former(name) and not is_apply(entry):
+            claims.add(created)
         elif is_apply(entry) or name == managers.operator or operator_of(name):
             claims.add(name)
+    renamed = {one for one in _former_claims(child, managers) if one.startswith(CREATED)}
+    if renamed and managers.alone:
+        claims = claims - renamed | {created}
     if applied not in claims:
         former = any(is_apply(one) and managers.is_former(name_of(one)) for one in holders)
+        former |= any(one.startswith(APPLIED) for one in _former_claims(child, managers))
         unknown = not claims and all(name_of(one) == UNKNOWN for one in holders)
         return Fate.DOUBT if (former or unknown) and not sought else Fate.LEAVE
     if claims.difference(mine):
@@ -68,7 +99,7 @@ def fate_of(child: Object, owner: str, managers: Managers, sought: bool) -> Fate
 
 def withdrawal(child: Object, owner: str, managers: Managers, sought: bool) -> Object:
     """The edits to its metadata after which this controller no longer wants it. No field goes."""
-    labels = {how + managers.digest for how in ([APPLIED] if sought else _PREFIXES)}
+    labels = {how + managers.digest for how in ([APPLIED] if sought else [APPLIED, CREATED])}
     marks = _label_fields(labels)
     names = (managers.own, managers.operator if managers.alone else None)
     entries = [
@@ -80,9 +111,12 @@ def withdrawal(child: Object, owner: str, managers: Managers, sought: bool) -> O
     return {"labels": dict.fromkeys(labels), "managedFields": entries}
 
 
-def owner_fields(uid: str) -> Object:
-    reference: Object = {f'k:{{"uid":"{uid}"}}': {}}
-    return {"f:metadata": {"f:ownerReferences": reference, "f:labels": {f"f:{OWNER_LABEL}": {}}}}
+def _former_claims(child: Object, managers: Managers) -> set[str]:
+    """Of this operator's controllers that have since been renamed or removed."""
+    ours = (
+        key for key in claims_on(child) if child["metadata"]["labels"][key] == managers.operator
+    )
+    return {key for key in ours if key.partition("/")[2] not in managers.digests}
 
 
 def _label_fields(labels: set[str]) -> Object:

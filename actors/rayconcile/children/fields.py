@@ -4,6 +4,7 @@ A set is a tree as the server writes it, such as `{"f:data": {"f:key": {}}}`.
 """
 
 from rayconcile.kube.kinds import Object
+from rayconcile.kube.ownership import OWNER_LABEL
 
 
 def entries_of(obj: Object) -> list[Object]:
@@ -27,6 +28,12 @@ def name_of(entry: Object) -> str:
 
 def held_by(entry: Object | None) -> Object:
     return (entry or {}).get("fieldsV1") or {}
+
+
+def owner_fields(uid: str) -> Object:
+    """Those that make an object the child of that owner."""
+    reference: Object = {f'k:{{"uid":"{uid}"}}': {}}
+    return {"f:metadata": {"f:ownerReferences": reference, "f:labels": {f"f:{OWNER_LABEL}": {}}}}
 
 
 def union(one: Object, other: Object) -> Object:

@@ -16,9 +16,11 @@ from rayconcile.children.fields import (
     is_apply,
     minus,
     name_of,
+    owner_fields,
     union,
 )
 from rayconcile.kube.kinds import Object
+from rayconcile.kube.ownership import controller_of
 
 _DOMAIN = ".rayconcile.io/"
 _PATCH, _NAMED = "/patch", "/named"
@@ -72,6 +74,15 @@ class Managers:
     def digest(self) -> str:
         return _digest(self.own)
 
+    @cached_property
+    def digests(self) -> frozenset[str]:
+        """Of all the operator's controllers."""
+        return frozenset(map(_digest, {self.own, *self.siblings}))
+
+    def prunes(self, child: Object) -> bool:
+        """Whether any controller of the operator prunes its kind."""
+        return self.pruned is None or child["kind"] in self.pruned
+
     @property
     def additions(self) -> str:
         """For a patch that adds to the run's own apply. The next apply would otherwise undo it."""
@@ -111,7 +122,15 @@ class Managers:
             return None
         after = [one for one in live["metadata"].get("managedFields") or () if one not in spare]
         # A field that is held twice outlives the apply that drops it.
-        rests = [{**one, "fieldsV1": minus(_as_stored(one, live), fields)} for one in spare]
+        # A create goes on holding the owner reference, which shows that it made the child.
+        but_owner = minus(fields, owner_fields(controller_of(live)[0] or ""))
+        rests = [
+            {
+                **one,
+                "fieldsV1": minus(_as_stored(one, live), fields if is_apply(one) else but_owner),
+            }
+            for one in spare
+        ]
         if rests == spare:
             return None
         after = [one for one in after if one is not mine] + [one for one in rests if held_by(one)]

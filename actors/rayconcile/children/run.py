@@ -52,6 +52,7 @@ class Children:
         body = {**obj, "metadata": dict(obj["metadata"])}
         if owned:
             adopt(body, self._owner)
+        if owned and self._managers.prunes(body):
             claim(body, CREATED, self._managers)
         if body["metadata"].get("name"):
             self.note_read(Place.of(body))

@@ -4,9 +4,9 @@ import copy
 import uuid
 from typing import NamedTuple
 
-from rayconcile.children.claims import claims_on, hide_claims, owner_fields
+from rayconcile.children.claims import claims_on, hide_claims
 from rayconcile.children.copies import Place
-from rayconcile.children.fields import held_by, is_apply, minus, name_of, union
+from rayconcile.children.fields import held_by, is_apply, minus, name_of, owner_fields, union
 from rayconcile.deploy.catalog import built_in
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Kind, Object, segment
@@ -99,7 +99,7 @@ class MemoryStore:
         obj = copy.deepcopy(obj)
         unseen: Object = {"managedFields": obj["metadata"].pop("managedFields", [])}
         if claims := claims_on(obj):
-            unseen["labels"] = dict.fromkeys(claims, "true")
+            unseen["labels"] = {key: obj["metadata"]["labels"][key] for key in claims}
         self._unseen[address] = unseen
         return self.put(address, hide_claims(obj))
 
