@@ -71,11 +71,13 @@ def changes(before: Object, after: Object) -> Object:
 def json_patch(target: Object, patch: list[Object]) -> Object:
     """RFC 6902. Like the API server, it answers a step that fails with 422."""
     root = {"": copy.deepcopy(target)}
-    for step in copy.deepcopy(patch):
+    for number, step in enumerate(copy.deepcopy(patch), start=1):
         try:
             _perform(root, step)
         except (LookupError, TypeError, ValueError, AttributeError):
-            raise ApiError(422, "Invalid", f"the JSON patch failed at {step}") from None
+            # Not the step itself, whose value may be a Secret's.
+            where = f"step {number}, on {step.get('path')!r}"
+            raise ApiError(422, "Invalid", f"the JSON patch failed at {where}") from None
     return root[""]
 
 
@@ -88,9 +90,9 @@ def _perform(root: Object, step: Object) -> None:
     holder, key = _locate(root, step["path"])
     if operation == "test":
         if not same(holder.get(key) if isinstance(holder, dict) else holder[key], step["value"]):
-            raise ValueError(step)
+            raise ValueError("the test failed")
     elif operation not in ("add", "remove", "replace"):
-        raise ValueError(step)
+        raise ValueError("no such operation")
     if operation in ("remove", "replace"):
         del holder[key]
     if operation in ("add", "replace") and isinstance(holder, list):
