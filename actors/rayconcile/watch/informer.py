@@ -129,9 +129,9 @@ class Informer:
                     await self._whole.run(namespaced=False)
             except* ScopeChangedError:
                 # Only a new CRD can have another scope, and the old one took its objects along.
-                await self.feed.replace(())
                 for reflector in self.reflectors:
                     self._forget(reflector)
+                await self.feed.replace(())
                 self._whole, self._parts = self._reflector(None), None
 
     async def _follow(self, namespaces: Namespaces) -> None:
@@ -183,6 +183,7 @@ class Informer:
         self._announce()
 
     def _forget(self, reflector: Reflector) -> None:
+        reflector.dropped = True
         self._broken.pop(reflector, None)
         if reflector in self._listing:
             self._listing.pop(reflector).set()

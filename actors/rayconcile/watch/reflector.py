@@ -56,6 +56,8 @@ class Reflector:
         self.cut_off = False
         """Whether the problem is this replica's own, so that another might do better."""
         self.lists = 0
+        self.dropped = False
+        """Its part of the feed is no longer wanted, so a `fill` under way must end too."""
         self._client, self._watch_timeout, self._clock = client, watch_timeout, clock
         self._stall = math.ceil(watch_timeout) * 1.25 + 1
         self._heard_at = clock()
@@ -164,6 +166,8 @@ class Reflector:
             try:
                 async for obj in self._objects({}):
                     await self.feed.slicer.pause()
+                    if self.dropped:
+                        return
                     if self._version is None or self.lists != lists:
                         # A relist began after `admits` changed, and is newer than this list.
                         break
@@ -177,7 +181,7 @@ class Reflector:
                 self._list_again()
             finally:
                 self.feed.ended = [uids for uids in self.feed.ended if uids is not ended]
-        while self.lists == lists and not self.problem:
+        while self.lists == lists and not self.problem and not self.dropped:
             await asyncio.sleep(_LIST_POLL)
 
     def _list_again(self) -> None:
