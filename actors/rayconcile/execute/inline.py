@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import functools
+import logging
 import os
 from collections import deque
 from collections.abc import Callable
@@ -15,6 +16,12 @@ from rayconcile.reconcile.handlers import plain_purposes
 from rayconcile.reconcile.meter import ThreadMeter, current_meter
 from rayconcile.reconcile.run import Outcome
 from rayconcile.reconcile.ticket import Ticket
+
+_STILL_COMPUTES = (
+    "an abandoned run still computes, so fewer plain handlers start, and none once about twelve "
+    "do; restart the replica if it never ends"
+)
+log = logging.getLogger("rayconcile")
 
 
 class InlineExecutor:
@@ -73,8 +80,11 @@ class InlineExecutor:
             overdue = (ticket.task or job.cancelled) and ticket.is_overdue(now, self._grace)
             # A blocked loop never hears the answer to a write, so only its deadline counts.
             if overdue and max(ticket.writes[:], default=now) <= now:
-                self._forget(job)
+                # It stays with the pacer, since its thread still takes the interpreter lock.
+                del self._tickets[job]
                 job.abandon(abandon(job.run.id, ticket), ticket.unanswered())
+                if self._pacer.is_computing(job):
+                    log.warning(_STILL_COMPUTES, extra={"controller": job.controller})
 
     def _paced_room(self, controller: str) -> int:
         room = self._pacer.room(controller)
@@ -103,10 +113,7 @@ class InlineExecutor:
         self._there(self._runners.start, job.controller, job.run, ticket, done, context=context)
 
     def _finish(self, job: Job, ticket: Ticket, outcome: Outcome) -> None:
-        self._forget(job)
-        job.finish(outcome, ticket.unanswered())
-        self._start_waiting()
-
-    def _forget(self, job: Job) -> None:
         self._tickets.pop(job, None)
         self._pacer.remove(job)
+        job.finish(outcome, ticket.unanswered())
+        self._start_waiting()

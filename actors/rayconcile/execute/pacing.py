@@ -20,6 +20,8 @@ _LONG = 2.0
 _SLICE = 0.004
 """A run that has used less has yet to hold the lock for a whole turn."""
 _NOISE = 0.001
+_TURN_SHARE = 35
+"""A run that computes gets at least one part in so many of the CPU. One that polls gets less."""
 _UNKNOWN_COST = 0.05
 """The CPU seconds that a controller's runs are taken to need, until one has ended."""
 _GROUP_CPU = 0.1
@@ -63,10 +65,13 @@ class Pacer:
             used = run.meter.seconds
             self._costs[run.controller] = (self._costs.get(run.controller, used) + used) / 2
 
+    def is_computing(self, key: Hashable) -> bool:
+        self._sample_if_due()
+        return key in self._runs and self._runs[key].computes_until > self._cpu
+
     def room(self, controller: str) -> int:
         """It may grow with no call to `remove`, so ask again after `SAMPLE_EVERY`."""
-        if self._clock() - self._sampled_at >= SAMPLE_EVERY:
-            self._sample()
+        self._sample_if_due()
         new, computing = 0, defaultdict[str, float](float)
         for run in self._runs.values():
             if run.meter.in_handler or not run.meter.began:
@@ -88,19 +93,21 @@ class Pacer:
         size = min(max(int(_GROUP_CPU / cost), 2), 16)
         return size, min(size * cost, _LONGEST_NEW)
 
-    def _sample(self) -> None:
+    def _sample_if_due(self) -> None:
         now, runs = self._clock(), self._runs.values()
+        if now - self._sampled_at < SAMPLE_EVERY:
+            return
         used = [run.meter.seconds - run.cpu for run in runs]
         total = sum(used)
         self._cores = max(1, round(total / (now - self._sampled_at)))
         # A sample in which none computed counts for little: the whole process may have paused.
-        self._cpu += total if total > _NOISE else 2 * SAMPLE_EVERY
+        self._cpu += total if total > _SLICE else 2 * SAMPLE_EVERY
         self._sampled_at = now
         for run, seconds in zip(runs, used, strict=True):
             run.cpu += seconds
             if seconds > _NOISE and run.cpu > _SLICE:
-                # It is waiting once others have used about as much as it has, and it no more.
-                run.computes_until = self._cpu + min(max(run.cpu, 0.25), 1.0)
+                left = max(run.computes_until - self._cpu, 0) + (seconds - _NOISE) * _TURN_SHARE
+                run.computes_until = self._cpu + min(left, max(run.cpu, 0.25), 1.0)
                 run.is_new = False
             if run.began_at is None and run.meter.began:
                 run.began_at = now

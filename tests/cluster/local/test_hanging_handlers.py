@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -152,6 +153,22 @@ def test_few_handlers_compute_at_once_and_those_that_wait_all_overlap(
     for number in range(40):
         add(f"waiting-{number}", meet=True)
     wait_for(lambda: len(list(tmp_path.glob("met-*"))) == 40)
+
+
+def test_an_abandoned_run_that_computes_still_counts_as_computing(kube, in_process, add, caplog):
+    operator, released = Operator(kube.namespace), threading.Event()
+
+    @operator.controller(Chore, timeout=0.3, executor="inline")
+    def spin(chore, ctx):
+        while not released.is_set():
+            pass
+
+    try:
+        add("web-01")
+        in_process(operator, cancel_grace=0.3)
+        wait_for(lambda: "an abandoned run still computes" in caplog.text)
+    finally:
+        released.set()
 
 
 def test_reload_kills_a_child_that_a_handler_has_frozen(kube, start, add, tmp_path):

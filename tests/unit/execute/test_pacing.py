@@ -16,6 +16,8 @@ class Thread:
 
     wait: float = 0
     cpu: float = 0
+    polls: float = 0
+    """While it waits, it uses 2 ms of CPU every so many seconds."""
     controller: str = "a"
     seconds: float = 0
     began: bool = True
@@ -48,6 +50,8 @@ class Interpreter:
             for one in self._chance.sample(computing, min(self._cores, len(computing))):
                 one.seconds += TURN
         for one in list(self.running):
+            if one.polls and self._chance.random() < TURN / one.polls:
+                one.seconds += 0.002
             one.wait -= TURN
             if one.wait <= 0 and one.seconds >= one.cpu:
                 self.running.remove(one)
@@ -69,6 +73,14 @@ def test_few_compute_at_once_and_the_cpu_stays_busy(seed, share):
 def test_those_that_wait_overlap():
     assert Interpreter().run(threads(128, wait=1)) < 2.5
     assert Interpreter().run(threads(128, wait=60)) < 70
+
+
+@pytest.mark.parametrize(("count", "every"), [(15, 0.1), (75, 0.5)])
+def test_those_that_poll_overlap_while_they_use_under_a_third_of_a_core(count, every):
+    interpreter = Interpreter()
+    for thread in threads(count, wait=3600, polls=every):
+        interpreter.run([thread], until=2)
+    assert len(interpreter.running) == count
 
 
 def test_those_that_wait_and_then_compute_are_spread_out():
