@@ -19,7 +19,7 @@ from rayconcile.controller.heap import Heap
 from rayconcile.controller.locks import Locks
 from rayconcile.controller.shards import OwnedShards
 from rayconcile.controller.snapshots import explain, kind_snapshots
-from rayconcile.controller.strays import find_strays
+from rayconcile.controller.strays import find_handed_over, find_strays
 from rayconcile.execute.inline import InlineExecutor
 from rayconcile.execute.lifespans import OpenLifespans
 from rayconcile.execute.runners import Runners
@@ -259,6 +259,7 @@ class Consumer:
             run = functools.partial(source, functools.partial(self.enqueue, spec.name))
             duties.append((f"a source of {spec.name}", run))
         self._duties += [functools.partial(_persist, *duty) for duty in duties]
+        self._duties.append(functools.partial(find_handed_over, controller, self._client))
         if self._self_elected:
             controller.start_pass()
         else:

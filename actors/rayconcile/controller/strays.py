@@ -1,6 +1,7 @@
 """Finds objects that left a selector unseen. They bear the finalizer, and no watch shows them."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import AsyncIterator
 
@@ -15,6 +16,7 @@ from rayconcile.watch.store import key_of
 
 _DOUBTS_SHOWN = 10
 """How many live objects get an Event, of those that may be another installation's."""
+_HANDOVER_POLL = 300.0
 log = logging.getLogger("rayconcile")
 
 
@@ -25,10 +27,27 @@ async def find_strays(controller: Controller, client: Client, changed: Signal) -
         try:
             return await _sweep(controller, client)
         except RayconcileError as error:
-            where = {"controller": spec.name}
-            log.warning("cannot look for stray finalizers: %s", error, extra=where)
+            _complain(controller, error)
             failures += 1
             await asyncio.sleep(pause_after(error, failures, 60))
+
+
+async def find_handed_over(controller: Controller, client: Client) -> None:
+    """Another installation may hand over an object that moves on before this one has seen it."""
+    census = Census(controller.plan, client)
+    while controller.spec.finalizers and controller.subscription.is_selective:
+        await asyncio.sleep(_HANDOVER_POLL)
+        try:
+            leases = await census.leases() if controller.may_run() else None
+            if set(leases or ()) - {controller.installation}:
+                await _sweep(controller, client, own_only=True)
+        except RayconcileError as error:
+            _complain(controller, error)
+
+
+def _complain(controller: Controller, error: RayconcileError) -> None:
+    where = {"controller": controller.spec.name}
+    log.warning("cannot look for stray finalizers: %s", error, extra=where)
 
 
 def _namespaces(controller: Controller) -> list[str | None]:
@@ -38,7 +57,7 @@ def _namespaces(controller: Controller) -> list[str | None]:
     return [one.namespace for one in controller.primary.reflectors if not one.forbidden]
 
 
-async def _sweep(controller: Controller, client: Client) -> None:
+async def _sweep(controller: Controller, client: Client, own_only: bool = False) -> None:
     spec, subscription = controller.spec, controller.subscription
     endpoint = await client.endpoint(spec.kind)
     census = Census(controller.plan, client)
@@ -49,16 +68,21 @@ async def _sweep(controller: Controller, client: Client) -> None:
         if await survey.selects(item, spec):
             continue
         decisions = (await survey.decisions(item, own=False)).values()
+        own = any(one.own for one in decisions)
+        if own_only and not own:
+            continue
         if all(one.action == "leave" for one in decisions):
             others += 1
             continue
-        if not any(one.own for one in decisions) and "deletionTimestamp" not in meta:
+        if not own and "deletionTimestamp" not in meta:
             doubts += 1
             if doubts > _DOUBTS_SHOWN:
                 continue
         if obj := await client.find(endpoint.path(meta.get("namespace"), meta["name"])):
-            decisions = (await survey.decisions(obj, own=False)).values()
-            subscription.adopt_stray(obj, any(one.own for one in decisions))
+            # If another controller's selector fails on it, its run fails too, and says so.
+            with contextlib.suppress(Exception):
+                own = any(one.own for one in (await survey.decisions(obj, own=False)).values())
+            subscription.adopt_stray(obj, own)
     where = {"controller": spec.name}
     if others:
         log.info("%d objects with its finalizer belong to others", others, extra=where)

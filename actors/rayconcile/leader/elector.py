@@ -59,7 +59,7 @@ class Elector:
         self.on_table: Callable[[], None] = lambda: None
         """Called when the Lease's holder or its shard table may have changed."""
         self.disagreement: str | None = None
-        self.annotations: Mapping[str, str | None] = {}
+        self.annotations: Mapping[str, str] = {}
         """For the Lease, whenever it is taken. `None` removes one."""
         self._layout = Layout.of(settings)
         self._last_shown: object = None

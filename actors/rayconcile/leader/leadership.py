@@ -29,9 +29,9 @@ class Leadership:
         consumers: int,
         incarnation: int,
         clock: Clock = now,
-        annotations: Mapping[str, str | None] | None = None,
+        annotations: Mapping[str, str] | None = None,
     ) -> None:
-        """`annotations` are set on the Lease whenever it is taken. `None` removes one."""
+        """`annotations` are set on the Lease whenever it is taken."""
         self._timing, self._clock = Timing.of(settings), clock
         self._news = asyncio.Event()
         self._idle_since = math.inf

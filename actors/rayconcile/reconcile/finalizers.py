@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from rayconcile.api.context import Buffer, RecordedEvent
 from rayconcile.api.plan import ControllerSpec, Plan
-from rayconcile.errors import RayconcileError
+from rayconcile.errors import ApiError, RayconcileError
 from rayconcile.kube.client import Client
 from rayconcile.kube.finalizers import holds_of, with_holders
 from rayconcile.kube.kinds import Object
@@ -81,8 +81,15 @@ class Finalizers:
             others = installations_in(self._plan, obj) - {installation} if alone else ()
             return [_unchanged(obj), _holders_step(obj, unheld, others)] if unheld else []
 
-        if self.is_selective:
+        if not self.is_selective:
+            return
+        try:
             await primary.edit(patch_for, fieldManager=installation)
+        except ApiError as error:
+            # A policy that denies updates of the object must not keep its handler from running.
+            if error.status not in (400, 403, 422):
+                raise
+            log.warning("cannot record which installation holds its finalizer: %s", error)
 
     async def _carry_out(
         self, primary: Primary, installation: str, decisions: Mapping[str, Decision]

@@ -15,7 +15,7 @@ from rayconcile.kube.finalizers import holds_of
 from rayconcile.kube.kinds import Endpoint, Object
 from rayconcile.leader.election import LEASES
 from rayconcile.watch.reflector import METADATA_LIST
-from rayconcile.watch.selection import Selection, installation_name, selections_on
+from rayconcile.watch.selection import Selection, has_lease, installation_name, selections_on
 
 Selects: TypeAlias = Literal["yes", "no", "perhaps", "unknown"]
 """`perhaps` is for a custom selector, and `unknown` for a Lease that does not say."""
@@ -32,7 +32,7 @@ class Evidence:
     leases: dict[str, Selects] | None
     """The other installations that have a Lease. `None` if Leases may not be listed."""
     nearby: frozenset[str] = frozenset()
-    """If they may not: the other installations that hold a finalizer on any object of the kind."""
+    """Those with no Lease in sight that hold a finalizer on any object of the kind."""
     earlier: bool = False
     """An earlier release attached it, which does not say for which installation."""
     earlier_at_work: bool = False
@@ -55,7 +55,11 @@ def decide(seen: Evidence) -> Decision:
     leases = seen.leases or {}
     takers = {name for name, selects in leases.items() if selects == "yes"}
     takers |= {
-        name for name in seen.holders if seen.leases is None or leases.get(name) == "perhaps"
+        name
+        for name in seen.holders
+        if seen.leases is None
+        or leases.get(name) == "perhaps"
+        or (seen.own and not has_lease(name))
     }
     if takers:
         return Decision("hand over", True, tuple(sorted(takers))) if seen.own else Decision("leave")
@@ -69,9 +73,12 @@ def decide(seen: Evidence) -> Decision:
         return Decision(
             "keep", seen.own, doubt=f"{perhaps[0]} may select it, with a selector in Python"
         )
-    if seen.own and seen.nearby:
-        doubt = f"{min(seen.nearby)} may select it, and this installation may not list Leases"
+    if seen.own and (silent := sorted(name for name in leases if leases[name] == "unknown")):
+        doubt = f"{silent[0]} may select it; upgrade that, or delete its Lease if it is gone"
         return Decision("keep", True, doubt=doubt)
+    if seen.own and seen.nearby:
+        why = "this installation may not list Leases" if seen.leases is None else "has no Lease"
+        return Decision("keep", True, doubt=f"{min(seen.nearby)} may select it, and {why}")
     if seen.own or (seen.earlier and seen.leases == {}):
         return Decision("release", True)
     if seen.earlier and seen.earlier_at_work and not seen.terminating:
@@ -164,7 +171,9 @@ class Survey:
         holders = installations_in(self._plan, obj, name)
         own, leases = own or self._installation in holders, await self._other_leases()
         holders.discard(self._installation)
-        nearby = await self._nearby(obj) if own and leases is None and not holders else ()
+        nearby: set[str] = set()
+        if own and not holders and (leases is None or not has_lease(self._installation)):
+            nearby = await self._nearby(obj) - set(leases or ())
         selects: dict[str, Selects] = {}
         at_work = False
         for installation, lease in (leases or {}).items():

@@ -38,10 +38,6 @@ class Selection(BaseModel, frozen=True):
             custom_selector=not isinstance(spec.label_selector, LabelSelector | None),
         )
 
-    @property
-    def is_everything(self) -> bool:
-        return self == Selection(kind=self.kind, finalizers=self.finalizers)
-
     async def includes(
         self,
         obj: Object,
@@ -69,16 +65,13 @@ class Selection(BaseModel, frozen=True):
 _LIST = TypeAdapter(list[Selection])
 
 
-def lease_annotations(plan: Plan) -> dict[str, str | None]:
-    """An installation that selects everything shares its kinds with no other, and says nothing."""
+def lease_annotations(plan: Plan) -> dict[str, str]:
     selections = [Selection.of(plan, spec) for spec in plan.controllers if spec.finalizers]
-    if all(one.is_everything for one in selections):
-        return {SELECTIONS: None}
     return {SELECTIONS: _LIST.dump_json(selections, exclude_defaults=True).decode()}
 
 
 def selections_on(lease: Object) -> list[Selection] | None:
-    """`None` if it does not say."""
+    """`None` if it does not say, as that of an earlier release does not."""
     try:
         return _LIST.validate_json((lease["metadata"].get("annotations") or {}).get(SELECTIONS, ""))
     except ValidationError:
@@ -87,6 +80,10 @@ def selections_on(lease: Object) -> list[Selection] | None:
 
 def installation_name(operator: str, lease_namespace: str) -> str:
     return f"{operator}@{lease_namespace}"
+
+
+def has_lease(installation: str) -> bool:
+    return "@." not in installation
 
 
 def installation_of(plan: Plan, spec: ControllerSpec, lease_namespace: str) -> str:

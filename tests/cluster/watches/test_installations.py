@@ -1,10 +1,11 @@
 """Installations of one operator that split a kind, and whose the finalizers are."""
 
 import json
+import time
 
 import pytest
 
-from rayconcile import Operator, Resource
+from rayconcile import ApiError, Operator, Resource
 from rayconcile.api.operator import plan_of
 from rayconcile.deploy.rbac import rbac_manifests
 from rayconcile.testing import import_operator, wait_for
@@ -337,6 +338,108 @@ def test_installations_with_no_lease_are_told_apart_by_their_selectors(sides):
     first.stop()
     swept(sides.start("b", settings=settings))
     assert (sides.finalizers("w"), sides.called("hook")) == ([FINALIZER], [])
+
+
+def test_a_finalizer_is_handed_to_an_installation_that_selects_everything(sides):
+    sides.make("web-01", "b")
+    everything = {
+        "label_selector": None,
+        "settings": {"namespace": None},
+        "gate": lambda obj: obj["metadata"]["namespace"] == sides.name,
+    }
+    main = sides.start("a", **everything)
+    wait_for(lambda: ("a", "web-01") in sides.called("ran"))
+    sides.start("b")
+    wait_for(lambda: ("b", "web-01") in sides.called("ran"))
+    main.stop()
+    sides.move("web-01", "a")
+    assert wait_for(lambda: sides.events("web-01")) == [("Normal", "LeftSelector")]
+    sides.start("a", **everything)
+    sides.delete_and_see_finalized("web-01", "a")
+
+
+def test_a_finalizer_is_kept_while_an_installation_on_a_release_may_want_it(
+    sides, run_operator, release_source, tmp_path
+):
+    program = tmp_path / "side_b.py"
+    program.write_text(PROGRAM.format(name=sides.name, kind=WIDGET, finalizer=FINALIZER))
+    env = {"PYTHONPATH": release_source("fa95723")}
+    old = run_operator(program, runtime="local", env=env, lease_namespace=sides.homes["b"])
+    wait_for(lambda: old.status()["leader"]["leading"])
+    old.stop()
+    sides.start("a")
+    sides.make("web-01", "a")
+    wait_for(lambda: sides.called("ran"))
+    sides.move("web-01", "b")
+    assert wait_for(lambda: sides.events("web-01")) == [("Warning", "FinalizerKept")]
+    assert sides.finalizers("web-01") == [FINALIZER]
+
+
+def test_with_no_lease_a_finalizer_is_kept_until_the_other_holds_it(sides):
+    settings = {"leader_election": "none"}
+    sides.make("web-01", "a")
+    sides.make("web-02", "b")
+    second = sides.start("b", settings=settings)
+    sides.start("a", settings=settings)
+    wait_for(lambda: len(sides.called("ran")) == 2)
+    second.stop()
+    sides.move("web-01", "b")
+    wait_for(lambda: ("Warning", "FinalizerKept") in sides.events("web-01"))
+    assert sides.finalizers("web-01") == [FINALIZER]
+    sides.start("b", settings=settings)
+    wait_for(lambda: ("Normal", "LeftSelector") in sides.events("web-01"))
+    sides.delete_and_see_finalized("web-01", "b")
+
+
+def test_an_object_that_a_policy_freezes_is_reconciled_though_no_holder_is_recorded(sides, caplog):
+    kube = sides.kube
+    sides.make("web-01", "a", finalizers=[FINALIZER])
+    sides.make("probe", "c")
+    rule = {"apiGroups": ["watches.example.com"], "apiVersions": ["*"], "resources": ["widgets"]}
+    policy = {
+        "matchConstraints": {"resourceRules": [rule | {"operations": ["UPDATE"]}]},
+        "validations": [{"expression": f"request.namespace != '{sides.name}'"}],
+    }
+    binding = {"policyName": sides.name, "validationActions": ["Deny"]}
+    head = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": sides.name}}
+    kube.create(head | {"kind": "ValidatingAdmissionPolicy", "spec": policy})
+    kube.create(head | {"kind": "ValidatingAdmissionPolicyBinding", "spec": binding})
+
+    def is_frozen():
+        try:
+            sides.patch("probe", {"metadata": {"annotations": {"at": str(time.time())}}})
+        except ApiError:
+            return True
+
+    wait_for(is_frozen)
+    sides.start("a")
+    wait_for(lambda: sides.called("ran"))
+    assert "cannot record which installation holds its finalizer" in caplog.text
+
+
+@splits("namespace")
+def test_an_object_that_moves_on_before_its_new_holder_sees_it_is_released(
+    sides, fault_proxy, monkeypatch
+):
+    monkeypatch.setattr("rayconcile.controller.strays._HANDOVER_POLL", 0.5)
+    sides.start("a")
+    second = swept(sides.start("b", fault_proxy.kubeconfig))
+    sides.make("web-01", "a")
+    wait_for(lambda: sides.called("ran"))
+    with fault_proxy.hold(path=f"{sides.places['web-01'][2]}/widgets", method="GET") as listing:
+        sides.move("web-01", "b")
+        listing.wait()
+        wait_for(lambda: sides.holders("web-01") == ["b"])
+        sides.move("web-01", "c")
+        wait_for(
+            lambda: (
+                not second.consumers[0]
+                .controllers["main"]
+                .primary.serving(sides.places["web-01"][2])
+            )
+        )
+    wait_for(lambda: not sides.finalizers("web-01"))
+    assert ("b", "web-01") not in sides.called("ran")
 
 
 def test_a_controller_leaves_a_finalizer_name_that_it_shares_to_the_one_that_selects(

@@ -65,7 +65,7 @@ class LeaderActor(_Actor):
         source: Source,
         style: LogStyle,
         incarnation: int,
-        annotations: dict[str, str | None],
+        annotations: dict[str, str],
     ) -> None:
         style.install()
         keep_reporting()
