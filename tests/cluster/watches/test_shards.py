@@ -285,7 +285,8 @@ def test_replicas_that_disagree_wait_and_take_over_in_turn(world):
     waits(world.start("again", wait=False, shards=1))
     eight.stop()
     wait_for(lambda: {status["who"] for status in world.statuses().values()} == {"again"})
-    assert "annotations" not in world.kube.get(LEASE, "sharded")["metadata"]
+    annotations = world.kube.get(LEASE, "sharded")["metadata"]["annotations"]
+    assert list(annotations) == ["rayconcile.io/selections"]
     order = [who for _, who, _, _ in world.runs]
     assert order == sorted(order, key=["plain", "four", "eight", "again"].index)
     assert world.terms_only_rose()
