@@ -76,7 +76,19 @@ class Churn:
                     self._advance(sample)
 
     def delete(self, sample: Sample) -> None:
-        self._kube.delete(sample.kind, sample.name, sample.namespace)
+        """With a precondition, or the server may overlook a finalizer that is being attached."""
+        namespace = sample.namespace or self._kube.namespace
+        path = self._kube.endpoint(sample.kind).path(namespace, sample.name)
+        while live := self.live(sample):
+            unchanged = {"resourceVersion": live["metadata"]["resourceVersion"]}
+            options = {"propagationPolicy": "Background", "preconditions": unchanged}
+            try:
+                self._kube.request("DELETE", path, options)
+            except ApiError as error:
+                if error.status not in (404, 409):
+                    raise
+            else:
+                return
 
     def replace(self, sample: Sample) -> str:
         """Delete it, finalizers or not, and make a namesake. Returns the new UID."""
