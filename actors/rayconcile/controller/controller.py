@@ -244,6 +244,7 @@ class Controller(Reconciler):
             reattach,
             member.was_held if member.departed is None else member.departed.own,
             progress.fingerprints,
+            member.departed is not None and member.departed.unfinalized,
         )
         shape = self._shape(record) if purpose == "reconcile" else ()
         return Job(self.spec.name, run, term, shape, progress.crashes, self._clock())

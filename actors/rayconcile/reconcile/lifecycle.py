@@ -198,10 +198,16 @@ class _Lifecycle:
 
     async def _depart(self) -> Requeue | None:
         primary, run, finalizers = self._primary, self._run, self._runner.finalizers
-        if finalizers.is_selective and not primary.gone:
+        last = primary.obj
+        if (finalizers.is_selective or run.unfinalized) and not primary.gone:
             await primary.reread()
         else:
             primary.gone = True
+        if run.unfinalized and primary.gone:
+            log.warning("the API server did not wait for its finalizer, which runs now")
+            hooks = [finalizer.handler for finalizer in self._spec.own_finalizers(last)]
+            if again := await self._call(hooks, self._view(lenient=True)):
+                return again
         owed_its_hook = await finalizers.depart(primary, run.installation, run.own, self._buffer)
         if not owed_its_hook:
             return None

@@ -38,6 +38,8 @@ class Run:
     """Whether the object is known to have been this installation's before this run."""
     fingerprints: frozenset[bytes] = frozenset()
     """Those of its object's last `Outcome`."""
+    unfinalized: bool = False
+    """The object seems to have been deleted with its finalizer still on it."""
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,8 @@ class Departure:
     at: float
     own: bool
     """Whether it is known to have been this installation's."""
+    unfinalized: bool = False
+    """The server deleted it as its finalizer was being attached, and did not wait for that."""
 
 
 @dataclass(slots=True, eq=False)
@@ -302,14 +304,23 @@ class Subscription:
         spec = self._spec
         # A filtered watch shows an exit as it shows a deletion, with the object as it last matched,
         # which may be from before the finalizer was attached. The run asks the server which it was.
-        if spec.deleted or (spec.finalizers and self.is_selective):
-            self._depart(change.last)
+        unfinalized = self._went_unfinalized(change)
+        if unfinalized or spec.deleted or (spec.finalizers and self.is_selective):
+            self._depart(change.last, unfinalized=unfinalized)
         elif member.progress.due is not None and self.active:
             # Pulls its timer forward, so that the entry goes now.
             self._outlet.enqueue(member, "deleted", True)
 
-    def _depart(self, last: Record, own: bool = True) -> None:
-        departure = Departure(last, self._clock(), own)
+    def _went_unfinalized(self, change: Change) -> bool:
+        """Only the deletion's own event shows it, and only on a watch that nothing else leaves."""
+        spec = self._spec
+        if not spec.finalizers or spec.server_label_selector or spec.field_selector:
+            return False
+        seen_to_go = change.new is None and change.last is not change.old
+        return seen_to_go and not change.last.terminating and bool(spec.own_finalizers(change.obj))
+
+    def _depart(self, last: Record, own: bool = True, unfinalized: bool = False) -> None:
+        departure = Departure(last, self._clock(), own, unfinalized)
         member = Member(last.key, self._epoch, Progress(), departed=departure)
         self.departed[last.key.uid] = member
         if self.active:
