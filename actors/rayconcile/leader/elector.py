@@ -6,7 +6,7 @@ import math
 import socket
 import uuid
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from rayconcile.api.settings import Settings
 from rayconcile.clock import Clock, now
@@ -32,6 +32,14 @@ class Issuer(Protocol):
     def fit_to_start(self) -> bool: ...
     def fit_to_stay(self) -> bool: ...
     def empower(self, grant: Grant | None, asked_at: float, leaderless: float = 0) -> None: ...
+
+
+class _Bid(NamedTuple):
+    """An attempt to take the Lease that may have landed, and under which no work has started."""
+
+    identity: str
+    safe_at: float
+    leaderless_since: float
 
 
 class Elector:
@@ -64,6 +72,7 @@ class Elector:
         self._layout = Layout.of(settings)
         self._last_shown: object = None
         self._has_led = self._resigning = False
+        self._bid: _Bid | None = None
         self._fence: Fence | None = None
         self._unfenced: str | None = None
         self._news = asyncio.Event()
@@ -103,12 +112,20 @@ class Elector:
         `idle` is how long ago it stopped starting runs.
         """
         if self.identity and self._has_led:
-            timeout = self._settings.retry_period + 1
-            try:
-                await self._lease.edit_if_held(self.identity, released(idle), timeout=timeout)
-                log.info("released the Lease")
-            except RayconcileError as error:
-                log.warning("the Lease was not released, and will expire: %s", error)
+            await self._release(self.identity, idle)
+
+    async def withdraw(self) -> None:
+        """Give back a Lease that it took just before it stopped, unless an old term may work on."""
+        if self._bid is not None and self._clock() >= self._bid.safe_at:
+            await self._release(self._bid.identity, self._clock() - self._bid.leaderless_since)
+
+    async def _release(self, identity: str, idle: float) -> None:
+        timeout = self._settings.retry_period + 1
+        try:
+            await self._lease.edit_if_held(identity, released(idle), timeout=timeout)
+            log.info("released the Lease")
+        except RayconcileError as error:
+            log.warning("the Lease was not released, and will expire: %s", error)
 
     def _on_change(self, change: Change) -> None:
         holder = (change.obj.get("spec") or {}).get("holderIdentity")
@@ -148,6 +165,7 @@ class Elector:
             await asyncio.sleep(pause)
         except RayconcileError as error:
             if isinstance(error, ApiError) and error.status == 409:
+                self._bid = None
                 return
             self._complain(error)
             await asyncio.sleep(retry_after(error))
@@ -179,8 +197,13 @@ class Elector:
         settings, previous = self._settings, self.election.lease
         leaderless_since = self._clock() - self.election.leaderless
         renewed_at = self._clock()
-        lease = await self._acquire(previous)
-        if (table := Table.in_force(previous)) and table.layout != str(self._layout):
+        identity = f"{socket.gethostname()}_{uuid.uuid4().hex[:12]}"
+        identity += f"{SHARDED}{self.replica}" if self._layout else ""
+        table = Table.in_force(previous)
+        replaces_table = table is not None and table.layout != str(self._layout)
+        self._bid = _Bid(identity, math.inf if replaces_table else safe_at, leaderless_since)
+        lease = await self._acquire(previous, identity)
+        if replaces_table:
             # Its members work on until they next read the Lease.
             safe_at = max(safe_at, self._clock() + self._old_duration(previous))
         term, self.disagreement, self._resigning = self._term(lease), None, False
@@ -194,7 +217,7 @@ class Elector:
                 if now >= safe_at and confirmed_at > -math.inf:
                     if not self._has_led:
                         log.info("leading, in term %d", term.number)
-                    self._has_led = True
+                    self._has_led, self._bid = True, None
                     grant = Grant(term, settings.renew_deadline)
                     self._issuer.empower(grant, renewed_at, now - leaderless_since)
                 due = renewed_at + self._timing.renew_every
@@ -231,11 +254,9 @@ class Elector:
 
     def _step_down(self) -> None:
         self._issuer.empower(None, 0)
-        self.identity, self._has_led = "", False
+        self.identity, self._has_led, self._bid = "", False, None
 
-    async def _acquire(self, previous: Object | None) -> Object:
-        identity = f"{socket.gethostname()}_{uuid.uuid4().hex[:12]}"
-        identity += f"{SHARDED}{self.replica}" if self._layout else ""
+    async def _acquire(self, previous: Object | None, identity: str) -> Object:
         spec = {
             "holderIdentity": identity,
             "leaseDurationSeconds": lease_seconds(self._settings),

@@ -106,6 +106,7 @@ class Leadership:
             if self.shards is not None:
                 await self.shards.membership.release()
             await self.elector.release(max(0, self._clock() - self._idle_since))
+        await self.elector.withdraw()
 
     async def snapshot(self) -> LeaderSnapshot:
         elector, leading = self.elector, self.issuer.authority.term is not None
