@@ -40,6 +40,8 @@ def test_a_move_is_early_if_the_old_run_may_still_act_or_nothing_has_crashed():
     lapsed = [run(1, 1, 3, entitled=False), run(2, 2, 4, entitled=True)]
     assert not list(early_moves(lapsed))
     assert list(early_moves(lapsed, [restart]))
+    # The next fault may freeze a run that began as the restart ended.
+    assert not list(early_moves(lapsed, [Injection("rolling-restart", 0, 1.5, True, "")]))
     assert not list(early_moves([run(1, 1, 2, True), run(2, 3, 4, True)], [restart]))
 
 

@@ -113,7 +113,8 @@ def early_moves(runs: Iterable[Run], orderly: Sequence[Injection] = ()) -> Itera
         for run in sorted(group, key=lambda run: run.start):
             going = [one for one in going if one.last_seen > run.start]
             for old in (one for one in going if one.term != run.term):
-                if old.ended_entitled or any(s.start <= old.start <= s.end for s in orderly):
+                is_orderly = any(s.start <= old.start and run.start <= s.end for s in orderly)
+                if old.ended_entitled or is_orderly:
                     detail = (
                         f"{run.object} began to run on {run.replica} in term {run.term} while it "
                         f"ran on {old.replica} in term {old.term}"
