@@ -68,7 +68,7 @@ class Elector:
         """Called when the Lease's holder or its shard table may have changed."""
         self.disagreement: str | None = None
         self.annotations: Mapping[str, str] = {}
-        """For the Lease, whenever it is taken. `None` removes one."""
+        """For the Lease, whenever it is taken."""
         self._layout = Layout.of(settings)
         self._last_shown: object = None
         self._has_led = self._resigning = False

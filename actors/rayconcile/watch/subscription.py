@@ -302,9 +302,9 @@ class Subscription:
             return
         self._outlet.supersede(member.key, deleted=True)
         spec = self._spec
+        unfinalized = self._went_unfinalized(change)
         # A filtered watch shows an exit as it shows a deletion, with the object as it last matched,
         # which may be from before the finalizer was attached. The run asks the server which it was.
-        unfinalized = self._went_unfinalized(change)
         if unfinalized or spec.deleted or (spec.finalizers and self.is_selective):
             self._depart(change.last, unfinalized=unfinalized)
         elif member.progress.due is not None and self.active:
