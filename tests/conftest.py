@@ -1,6 +1,10 @@
 """Settings for the whole suite. The fixtures come from the plugin that users get too."""
 
+import functools
 import os
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -26,3 +30,23 @@ settings.load_profile("repeatable")
 def runtime(request):
     """For a test whose subject is not Ray. `--rayconcile-runtime ray` runs it on Ray too."""
     return request.config.getoption("rayconcile_runtime") or "local"
+
+
+@pytest.fixture(scope="session")
+def release_source(tmp_path_factory):
+    """`release_source(commit)` is the folder to put on PYTHONPATH to run that release's code."""
+
+    @functools.cache
+    def unpack(commit):
+        if shutil.which("git") is None:
+            pytest.skip(f"git is not installed, so release {commit} cannot be unpacked")
+        git = ["git", "-C", Path(__file__).parents[1]]
+        if subprocess.run([*git, "cat-file", "-e", commit], capture_output=True).returncode:
+            pytest.skip(f"release {commit} is not in this checkout's git history")
+        folder = tmp_path_factory.mktemp(f"release-{commit}")
+        parts = (commit, "actors", "examples")
+        subprocess.run([*git, "archive", "-o", folder / "source.tar", *parts], check=True)
+        subprocess.run(["tar", "-xf", "source.tar"], cwd=folder, check=True)
+        return folder / "actors"
+
+    return unpack

@@ -7,8 +7,9 @@ module is private.
 from rayconcile.api.admission import Admission, Denied
 from rayconcile.api.context import BlockingContext, Context
 from rayconcile.api.gate import Gate
+from rayconcile.api.health import Health, health, require_ready
 from rayconcile.api.operator import Operator
-from rayconcile.api.results import Requeue
+from rayconcile.api.results import Requeue, Waiting
 from rayconcile.api.watch import KeyFrom, Watch
 from rayconcile.errors import (
     ApiError,
@@ -30,6 +31,7 @@ __all__ = [
     "Context",
     "Denied",
     "Gate",
+    "Health",
     "InvalidRegistrationError",
     "KeyFrom",
     "NotOwnedError",
@@ -40,5 +42,8 @@ __all__ = [
     "Rule",
     "RunCancelled",
     "TerminalError",
+    "Waiting",
     "Watch",
+    "health",
+    "require_ready",
 ]

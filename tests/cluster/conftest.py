@@ -6,11 +6,7 @@ this instead, and their handlers can record into the test's own lists.
 
 import asyncio
 import contextlib
-import functools
-import shutil
-import subprocess
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -23,6 +19,7 @@ from rayconcile.execute.pool import WorkerPool
 from rayconcile.kube.client import Client
 from rayconcile.kube.credentials import Credentials, Source
 from rayconcile.leader.leadership import Leadership
+from rayconcile.model.resource import resource_in
 from rayconcile.testing import wait_for
 from rayconcile.watch.selection import lease_annotations
 
@@ -129,7 +126,7 @@ def in_process(control_plane, namespace):
 
     def start(operator, kubeconfig=None, wait=True, crds=True, **settings):
         plan = operator if hasattr(operator, "controllers") else plan_of(operator)
-        for model in {spec.model for spec in plan.controllers if crds and spec.model}:
+        for model in {resource_in(spec.model) for spec in plan.controllers if crds} - {None}:
             control_plane.kube.apply(crd_for(model))
         settings = {"namespace": namespace, "lease_namespace": namespace, **settings}
         replica = InProcess(plan, kubeconfig or control_plane.kubeconfig, **settings)
@@ -138,22 +135,3 @@ def in_process(control_plane, namespace):
 
     with contextlib.ExitStack() as cleanup:
         yield start
-
-
-@pytest.fixture(scope="session")
-def release_source(tmp_path_factory):
-    """`release_source(commit)` is the folder to put on PYTHONPATH to run that release's code."""
-
-    @functools.cache
-    def unpack(commit):
-        if shutil.which("git") is None:
-            pytest.skip(f"git is not installed, so release {commit} cannot be unpacked")
-        git = ["git", "-C", Path(__file__).parents[2]]
-        if subprocess.run([*git, "cat-file", "-e", commit], capture_output=True).returncode:
-            pytest.skip(f"release {commit} is not in this checkout's git history")
-        folder = tmp_path_factory.mktemp(f"release-{commit}")
-        subprocess.run([*git, "archive", "-o", folder / "source.tar", commit, "actors"], check=True)
-        subprocess.run(["tar", "-xf", "source.tar"], cwd=folder, check=True)
-        return folder / "actors"
-
-    return unpack

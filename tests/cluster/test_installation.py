@@ -12,8 +12,8 @@ from ruamel.yaml import YAML
 from rayconcile.cli.main import main
 from rayconcile.config.load import load
 from rayconcile.deploy.access import check_cluster
-from rayconcile.deploy.catalog import built_in
 from rayconcile.errors import ApiError
+from rayconcile.kube.built_in import built_in
 from rayconcile.kube.credentials import Source
 from rayconcile.kube.kinds import Kind
 from rayconcile.leader.fence import REFUSAL, token_headers, token_of

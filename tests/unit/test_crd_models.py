@@ -4,9 +4,9 @@ from typing import Annotated
 import pytest
 from pydantic import Base64Bytes, Base64Str, BaseModel, ConfigDict, Field, create_model
 
-from rayconcile.deploy.catalog import plural_of
 from rayconcile.deploy.crd import crd_for
 from rayconcile.errors import ConfigError
+from rayconcile.kube.built_in import plural_of
 from rayconcile.model.resource import Resource
 
 
@@ -40,7 +40,6 @@ def test_plurals_follow_english():
 @pytest.mark.parametrize(
     ("annotation", "path", "cause"),
     [
-        (Tree, "spec.theField.subTrees[*]", "contains itself"),
         (Cat | Dog, "spec.theField", "union of objects"),
         (dict[str, str | list[str]], "spec.theField[*]", "union of array and string"),
         (tuple[int, str], "spec.theField", "share one type"),

@@ -214,7 +214,9 @@ def still_holds(old, new):
     rest = [one for one in before[-1:] if one.startswith("**")]
     kept = before[: len(before) - len(rest)]
     added = after[len(kept) :]
-    optional = all("=" in one or one.startswith("*") for one in added)
+    optional = all("=" in one or one.startswith(("*", "/")) for one in added)
+    # What came before a new "/" could no longer be given by name.
+    optional &= "/" not in added or not kept
     return after[: len(kept)] == kept and optional and set(rest) <= set(added)
 
 

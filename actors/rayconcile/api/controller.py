@@ -4,14 +4,18 @@ import functools
 import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, cast, overload
 
 from rayconcile.api.plan import ControllerSpec, Enqueue, Finalizer, Handler, Plan
+from rayconcile.api.results import Result
 from rayconcile.errors import ConfigError
 from rayconcile.kube.selectors import check_label_key
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Given = TypeVar("Given")
+Reconciles = TypeVar("Reconciles")
+Returned = TypeVar("Returned", bound=Result | Awaitable[Result])
 H = TypeVar("H", bound=Handler)
 S = TypeVar("S", bound=Callable[[Enqueue], Awaitable[None]])
 
@@ -74,6 +78,19 @@ class Controller(Generic[P, R]):
         """
         self._spec.sources.append(hook)
         return hook
+
+
+class Decorator(Protocol[Given]):
+    """What `operator.controller(...)` returns. Its handler takes that kind's model."""
+
+    @overload
+    def __call__(  # type: ignore[overload-overlap]
+        self, handler: type[Reconciles], /
+    ) -> Controller[..., Reconciles]: ...
+    @overload
+    def __call__(
+        self, handler: Callable[Concatenate[Given, P], Returned], /
+    ) -> Controller[Concatenate[Given, P], Returned]: ...
 
 
 def claim_methods(plan: Plan, spec: ControllerSpec) -> None:

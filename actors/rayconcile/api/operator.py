@@ -5,10 +5,12 @@ import inspect
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, get_args
+from typing import Any, Literal, Never, TypeAlias, TypedDict, TypeVar, Unpack, get_args, overload
+
+from pydantic import BaseModel
 
 from rayconcile.api.components import Component, Registration, Wiring
-from rayconcile.api.controller import Controller, claim_methods, finalizer_name
+from rayconcile.api.controller import Controller, Decorator, claim_methods, finalizer_name
 from rayconcile.api.gate import Gate, check_sentinels
 from rayconcile.api.plan import (
     ControllerSpec,
@@ -34,10 +36,11 @@ from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Kind
 from rayconcile.kube.selectors import LabelSelector, check_field_selector
 from rayconcile.model.quantities import Duration, seconds, shape_of
-from rayconcile.model.resource import KindLike, Resource, kind_of
+from rayconcile.model.resource import KindLike, kind_of, model_in, resource_in
 
-P = ParamSpec("P")
-R = TypeVar("R")
+M = TypeVar("M", bound=BaseModel)
+Inferred: TypeAlias = Callable[[M], Never]
+"""Nothing is of this type. It makes mypy settle `M` before it checks the lambdas in `watches`."""
 H = TypeVar("H", bound=Handler)
 C = TypeVar("C", bound=Callable[[Wiring], Component])
 
@@ -93,6 +96,24 @@ class SettingKeywords(TypedDict, total=False):
     log_format: Literal["text", "json"]
 
 
+class _ControllerKeywords(TypedDict, total=False):
+    """Those of `Operator.controller` whose type does not depend on the kind."""
+
+    name: str | None
+    label_selector: str | Selector | None
+    field_selector: str | None
+    owns: Iterable[KindLike]
+    sentinels: Iterable[str]
+    concurrency: int
+    timeout: Duration | None
+    resync: Duration | None
+    executor: Executor
+    cancel_on_change: bool
+    prune: bool
+    optional: Iterable[KindLike]
+    ready_condition: bool
+
+
 class Operator:
     """A named set of controllers and their settings. `rayconcile run` finds it in your file.
 
@@ -114,6 +135,26 @@ class Operator:
     def name(self) -> str:
         return self._plan.name
 
+    @overload
+    def controller(
+        self,
+        kind: type[M],
+        *,
+        watches: Iterable[Watch[M]] | Inferred[M] = (),
+        gate: Gate | Callable[[M], object] | None = None,
+        resources: Resources | Callable[[M], Resources] | None = None,
+        **options: Unpack[_ControllerKeywords],
+    ) -> Decorator[M]: ...
+    @overload
+    def controller(
+        self,
+        kind: str | Kind,
+        *,
+        watches: Iterable[Watch] = (),
+        gate: Gate | Callable[[Any], object] | None = None,
+        resources: Resources | Callable[[Any], Resources] | None = None,
+        **options: Unpack[_ControllerKeywords],
+    ) -> Decorator[Any]: ...
     def controller(
         self,
         kind: KindLike,
@@ -122,8 +163,8 @@ class Operator:
         label_selector: str | Selector | None = None,
         field_selector: str | None = None,
         owns: Iterable[KindLike] = (),
-        watches: Iterable[Watch] = (),
-        gate: Gate | Callable[[Any], bool] | None = None,
+        watches: Iterable[Watch] | Inferred[Any] = (),
+        gate: Gate | Callable[[Any], object] | None = None,
         sentinels: Iterable[str] = (),
         concurrency: int = 128,
         timeout: Duration | None = None,
@@ -132,18 +173,20 @@ class Operator:
         executor: Executor = "task",
         cancel_on_change: bool = False,
         prune: bool = False,
-    ) -> Callable[[Callable[P, R]], Controller[P, R]]:
+        optional: Iterable[KindLike] = (),
+        ready_condition: bool = False,
+    ) -> Decorator[Any]:
         """Reconcile each object of `kind` with the decorated function or class."""
         primary = _decorated_kind("controller", kind)
 
-        def add(handler: Callable[P, R]) -> Controller[P, R]:
+        def add(handler: Any) -> Any:
             chosen = name or getattr(handler, "__name__", primary.name.lower())
             try:
                 spec = ControllerSpec(
                     chosen,
                     primary,
                     handler,
-                    model=_model(kind),
+                    model=model_in(kind),
                     label_selector=_selector(label_selector),
                     field_selector=field_selector or None,
                     owns=tuple(map(kind_of, _several(owns))),
@@ -158,6 +201,8 @@ class Operator:
                     cancel_on_change=cancel_on_change,
                     prune=prune,
                     indexes=self._plan.indexes,
+                    optional=tuple(map(kind_of, _several(optional))),
+                    ready_condition=ready_condition,
                 )
                 check_controller(spec)
             except ConfigError as error:
@@ -201,7 +246,7 @@ class Operator:
                 options = admission_options(role, given)
             except ConfigError as error:
                 raise ConfigError(f"{role} {name}: {error}") from None
-            spec = AdmissionSpec(role, name, target, _model(kind), hook, **options)
+            spec = AdmissionSpec(role, name, target, model_in(kind), hook, **options)
             self._plan.admissions.append(spec)
             return hook
 
@@ -217,7 +262,7 @@ class Operator:
             )
 
         def add(hook: H) -> H:
-            spec = ConverterSpec(old, new, hook, _model(source), _model(target))
+            spec = ConverterSpec(old, new, hook, resource_in(source), resource_in(target))
             self._plan.converters.append(spec)
             return hook
 
@@ -236,7 +281,11 @@ class Operator:
         self._plan.lifespans.append(function)
         return function
 
-    def index(self, kind: KindLike, name: str, function: Callable[[Any], Any]) -> None:
+    @overload
+    def index(self, kind: type[M], name: str, function: Callable[[M], object]) -> None: ...
+    @overload
+    def index(self, kind: str | Kind, name: str, function: Callable[[Any], object]) -> None: ...
+    def index(self, kind: KindLike, name: str, function: Callable[[Any], object]) -> None:
         """File each watched object of `kind` under the values that `function` returns for it.
 
         `ctx.cache.list(kind, index=(name, value))` then finds them at once.
@@ -246,7 +295,7 @@ class Operator:
             raise ConfigError(f"the index {name!r} needs a plain function of the object")
         if any((index.kind, index.name) == (target, name) for index in indexes):
             raise ConfigError(f"{target} has two indexes named {name!r}; rename one")
-        indexes.append(IndexSpec(target, name, function, kind if isinstance(kind, type) else None))
+        indexes.append(IndexSpec(target, name, function, model_in(kind)))
 
     def register(self, component: C, kind: KindLike | None = None, key: str | None = None) -> C:
         """Supply a component: a class from `rayconcile.components`, or a factory given the wiring.
@@ -308,6 +357,12 @@ def check_controller(spec: ControllerSpec) -> None:
         raise ConfigError(f"executor is {spec.executor!r}; choose 'task', 'pool' or 'inline'")
     if spec.prune and not spec.owns:
         raise ConfigError("prune deletes children of the kinds in owns, and there are none")
+    for kind in spec.optional:
+        if kind == spec.kind or kind not in spec.secondary_kinds:
+            raise ConfigError(
+                f"optional has {kind}; it takes kinds from owns and watches, but not the "
+                "controller's own"
+            )
     if spec.resources is not None and spec.executor == "inline":
         raise ConfigError("an inline run cannot reserve resources; use executor='task' or 'pool'")
     if spec.resources is not None and not callable(spec.resources):
@@ -323,10 +378,6 @@ def _decorated_kind(decorator: str, kind: KindLike) -> Kind:
             f"or @operator.{decorator}('v1/ConfigMap')"
         )
     return kind_of(kind)
-
-
-def _model(kind: KindLike) -> type[Resource] | None:
-    return kind if isinstance(kind, type) else None
 
 
 def _selector(selector: object) -> Selector | None:

@@ -12,7 +12,7 @@ from rayconcile.api.watch import Watch
 from rayconcile.api.webhooks import AdmissionSpec, ConverterSpec
 from rayconcile.kube.kinds import Kind, Object
 from rayconcile.kube.selectors import LabelSelector
-from rayconcile.model.resource import Resource
+from rayconcile.model.resource import Model, Resource, read_as, resource_in
 
 Handler: TypeAlias = Callable[..., Any]
 Executor: TypeAlias = Literal["task", "pool", "inline"]
@@ -42,12 +42,12 @@ class ControllerSpec:
     kind: Kind
     handler: Handler
     """A function, or a class with a `reconcile` method."""
-    model: type[Resource] | None = None
+    model: Model | None = None
     label_selector: Selector | None = None
     field_selector: str | None = None
     owns: tuple[Kind, ...] = ()
     watches: tuple[Watch, ...] = ()
-    gate: Gate | Callable[[Any], bool] | None = None
+    gate: Gate | Callable[[Any], object] | None = None
     sentinels: tuple[str, ...] = ()
     concurrency: int = 128
     timeout: float | None = None
@@ -58,9 +58,15 @@ class ControllerSpec:
     prune: bool = False
     indexes: Sequence[IndexSpec] = ()
     """Its operator's, for a test that is given the controller alone."""
+    optional: tuple[Kind, ...] = ()
+    ready_condition: bool = False
     finalizers: list[Finalizer] = field(default_factory=list)
     deleted: list[Handler] = field(default_factory=list)
     sources: list[Callable[[Enqueue], Awaitable[None]]] = field(default_factory=list)
+
+    @property
+    def secondary_kinds(self) -> list[Kind]:
+        return [*self.owns, *(watch.target for watch in self.watches)]
 
     @property
     def has_selector(self) -> bool:
@@ -74,7 +80,7 @@ class ControllerSpec:
 
     def view(self, obj: Object, *, lenient: bool = False) -> Any:
         """The object as the author's code receives it."""
-        return obj if self.model is None else self.model.from_wire(obj, lenient=lenient)
+        return read_as(self.model, obj, lenient=lenient)
 
     def own_finalizers(self, obj: Object) -> list[Finalizer]:
         present = obj["metadata"].get("finalizers") or ()
@@ -125,8 +131,16 @@ class Plan:
     def watched_kinds(self) -> list[Kind]:
         kinds = self.kinds
         for spec in self.controllers:
-            kinds += [*spec.owns, *(watch.target for watch in spec.watches)]
+            kinds += spec.secondary_kinds
         return list(dict.fromkeys(kinds))
+
+    @property
+    def optional_kinds(self) -> set[Kind]:
+        """Those that every controller and webhook can do without."""
+        needed = {*self.kinds, *(spec.kind for spec in self.admissions)}
+        for spec in self.controllers:
+            needed |= set(spec.secondary_kinds).difference(spec.optional)
+        return set(self.watched_kinds) - needed
 
     @property
     def named_kinds(self) -> list[Kind]:
@@ -145,13 +159,13 @@ class Plan:
         ]
         models += [spec.model for spec in self.admissions]
         models += [watch.model for spec in self.controllers for watch in spec.watches]
-        return list(dict.fromkeys(filter(None, (*models, *self.defined))))
+        return list(dict.fromkeys(filter(None, map(resource_in, (*models, *self.defined)))))
 
     @property
     def kinds(self) -> list[Kind]:
         return list(dict.fromkeys(spec.kind for spec in self.controllers))
 
-    def model_checked_by(self, spec: AdmissionSpec) -> type[Resource] | None:
+    def model_checked_by(self, spec: AdmissionSpec) -> Model | None:
         """A validator's own model, or else the one with which all of its kind are reconciled."""
         whole = (one for one in self.controllers if one.kind == spec.kind and not one.has_selector)
         return spec.model or next((one.model for one in whole), None)

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Kind, Object
-from rayconcile.model.resource import Resource
+from rayconcile.model.resource import Model, read_as
 
 _STEP = r"[-\w]+(?:\[\*?\])?"
 _PATH = re.compile(rf"\.?({_STEP}(?:\.{_STEP})*)", re.ASCII)
@@ -20,10 +20,10 @@ class IndexSpec:
     kind: Kind
     name: str
     function: Callable[[Any], Any]
-    model: type[Resource] | None
+    model: Model | None
 
     def values_of(self, obj: Object) -> list[str]:
-        view = obj if self.model is None else self.model.from_wire(obj, lenient=True)
+        view = read_as(self.model, obj, lenient=True)
         return [index_value(value) for value in several(self.function(view))]
 
     def files(self, obj: Object, value: str) -> bool:

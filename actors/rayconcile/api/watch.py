@@ -2,19 +2,33 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
+from typing import (
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    Self,
+    TypeAlias,
+    TypedDict,
+    Unpack,
+    get_args,
+    overload,
+)
 
-from pydantic import AfterValidator, StrictBool, model_validator
+from pydantic import AfterValidator, BaseModel, StrictBool, model_validator
 from pydantic.json_schema import SkipJsonSchema, WithJsonSchema
+from typing_extensions import TypeVar
 
 from rayconcile.api.declared import Declared, Several, for_code, short_errors, shown
 from rayconcile.api.references import check_path
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Kind
 from rayconcile.kube.selectors import LabelSelector, check_label_key
-from rayconcile.model.resource import KindLike, Resource, kind_of
+from rayconcile.model.resource import KindLike, Model, kind_of, model_in
 
 Event: TypeAlias = Literal["create", "update", "delete"]
+Primary = TypeVar("Primary", default=Any)
+Watched = TypeVar("Watched", bound=BaseModel)
 
 
 def _shaped(pattern: str, remedy: str) -> AfterValidator:
@@ -112,7 +126,17 @@ class KeyFrom(Declared):
         return self
 
 
-class Watch(Declared):
+class _WatchKeywords(TypedDict, total=False):
+    api_version: str
+    namespace: str | None
+    name: str | None
+    on: Event | Iterable[Event]
+    label_selector: str | None
+    key_from: KeyFrom | dict[str, str] | None
+    broadcast: bool
+
+
+class Watch(Declared, Generic[Primary]):
     """Other objects whose changes wake the controller's own.
 
     Watch("v1/ConfigMap", namespace="config", key_from=KeyFrom(label="example.com/site"))
@@ -140,9 +164,27 @@ class Watch(Declared):
         None
     )
     """The field of a primary that names the objects it depends on, such as `spec.secretName`."""
-    model: SkipJsonSchema[type[Resource] | None] = None
+    model: SkipJsonSchema[Model | None] = None
     """The class that named the kind, if one did."""
 
+    @overload
+    def __init__(
+        self,
+        kind: type[Watched],
+        *,
+        map: Callable[[Watched], Iterable[str]] | None = None,
+        referenced_by: Callable[[Primary], object] | str | None = None,
+        **options: Unpack[_WatchKeywords],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        kind: str | Kind,
+        *,
+        map: Callable[[Any], Iterable[str]] | None = None,
+        referenced_by: Callable[[Primary], object] | str | None = None,
+        **options: Unpack[_WatchKeywords],
+    ) -> None: ...
     @for_code
     def __init__(
         self,
@@ -155,7 +197,7 @@ class Watch(Declared):
         key_from: KeyFrom | dict[str, str] | None = None,
         broadcast: bool = True,
         map: Callable[[Any], Iterable[str]] | None = None,
-        referenced_by: Callable[[Any], Any] | str | None = None,
+        referenced_by: Callable[[Primary], object] | str | None = None,
         **others: object,
     ) -> None:
         if kind is None:
@@ -165,7 +207,7 @@ class Watch(Declared):
         fields = {
             "api_version": target.api_version,
             "kind": target.name,
-            "model": kind if isinstance(kind, type) else None,
+            "model": model_in(kind),
             "namespace": namespace,
             "name": name,
             "on": on,

@@ -11,7 +11,7 @@ from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Kind
 from rayconcile.kube.selectors import LabelSelector
 from rayconcile.model.quantities import Duration, seconds
-from rayconcile.model.resource import Resource
+from rayconcile.model.resource import Model, Resource
 
 Role: TypeAlias = Literal["validator", "mutator"]
 SERVER_PATIENCE = 30
@@ -31,7 +31,7 @@ class AdmissionSpec:
     role: Role
     name: str
     kind: Kind
-    model: type[Resource] | None
+    model: Model | None
     handler: Callable[..., Any]
     operations: tuple[str, ...] = ("CREATE", "UPDATE")
     label_selector: LabelSelector | None = None

@@ -21,10 +21,12 @@ import orjson
 
 from rayconcile.api.controller import Method
 from rayconcile.api.plan import Handler, Plan
+from rayconcile.api.results import waiting_in
 from rayconcile.backends.ray.observed import observing
 from rayconcile.chaos.history import Hook
 from rayconcile.errors import RunCancelled
 from rayconcile.kube.kinds import Object
+from rayconcile.model.resource import whole_wire
 from rayconcile.reconcile.handlers import is_async
 
 RECORD_FILE, STALL_FILE, HOLD_FILE = "runs.jsonl", "stall", "hold-{term}"
@@ -100,7 +102,7 @@ class _HookRecorder:
         """The handler's result goes in the list."""
         writer, meta = (
             _writer(self.folder),
-            (obj if isinstance(obj, dict) else obj.to_wire())["metadata"],
+            (obj if isinstance(obj, dict) else whole_wire(obj))["metadata"],
         )
         number, result = next(writer.numbers), list[Any]()
         facts = {
@@ -121,8 +123,9 @@ class _HookRecorder:
             with observing(origin) if self.on_ray else contextlib.nullcontext():
                 yield result
             outcome = "done" if result == [None] else "requeue"
-        except Exception:
-            outcome = "error"
+        except BaseException as error:
+            failed = "error" if isinstance(error, Exception) else outcome
+            outcome = "requeue" if waiting_in(error) else failed
             raise
         finally:
             writer.open.discard(number)

@@ -12,7 +12,7 @@ from rayconcile.deploy.crd import crd_for
 from rayconcile.errors import ApiError, ConfigError
 from rayconcile.kube.bodies import APPLY_PATCH
 from rayconcile.kube.kinds import Kind, Object
-from rayconcile.model.resource import Resource, kind_of
+from rayconcile.model.resource import kind_of
 from rayconcile.testing.kube import Kube
 
 PREREQUISITES = ("CustomResourceDefinition", "Namespace")
@@ -70,9 +70,9 @@ def prepare(kube: Kube, plan: Plan, crds: Sequence[Object], samples: Sequence[Sa
     needed = [Kind.of(version) for sample in samples for version in sample.versions]
     namespaces = {kube.namespace, plan.settings.lease_namespace, *(s.namespace for s in samples)}
     for spec in plan.controllers:
-        needed += [spec.kind, *spec.owns, *(watch.target for watch in spec.watches)]
+        needed += [kind for kind in (spec.kind, *spec.secondary_kinds) if kind not in spec.optional]
         namespaces |= {watch.namespace for watch in spec.watches}
-    models = _models(plan)
+    models = {kind_of(one): one for one in reversed(plan.models)}
     for kind in dict.fromkeys([*needed, *models]):
         try:
             kube.endpoint(kind)
@@ -104,10 +104,3 @@ def prepare(kube: Kube, plan: Plan, crds: Sequence[Object], samples: Sequence[Sa
                     f"{sample.source}: the API server refuses {sample.kind.name} {sample.name}: "
                     f"{error}"
                 ) from None
-
-
-def _models(plan: Plan) -> dict[Kind, type[Resource]]:
-    found: list[type[Resource] | None] = [*plan.defined]
-    for spec in plan.controllers:
-        found += [*(watch.model for watch in spec.watches), spec.model]
-    return {kind_of(one): one for one in found if one is not None}

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass, field
 
+from rayconcile.api.context.manifests import ApplyOptions
 from rayconcile.children.claims import APPLIED, SHARED, claim, claims_on, keep_claims
 from rayconcile.children.managers import Managers, sections_of
 from rayconcile.children.unchanged import already_applied, fingerprint
@@ -15,10 +16,13 @@ class Apply:
     manifest: Object
     owner: Object
     """The object of the run."""
-    owned: bool
-    field_manager: str | None
+    options: ApplyOptions
     after_patch: bool
     """Whether this run has patched the object, which the apply must not undo."""
+
+    @property
+    def owned(self) -> bool:
+        return self.options.owned
 
 
 @dataclass(frozen=True)
@@ -37,14 +41,8 @@ def decide(
 ) -> Decision:
     """For an object that the owner controls or may adopt. `settled` has earlier fingerprints."""
     manifest, owner = apply.manifest, apply.owner["metadata"]["uid"]
-    body = {**manifest, "metadata": dict(manifest["metadata"])}
-    manager = managers.stored_as(apply.field_manager)
-    if apply.owned:
-        adopt(body, apply.owner)
-        if managers.prunes(body):
-            claim(body, APPLIED, managers)
-    elif live is not None and _may_be_pruned(live, owner):
-        claim(body, APPLIED if controller_of(live)[0] == owner else SHARED, managers)
+    body = marked(apply, manifest, live, managers)
+    manager = managers.stored_as(apply.options.field_manager)
     if live is None or body["metadata"].get("uid") not in (None, live["metadata"].get("uid")):
         return Decision(body, manager)
     keep_claims(body, live, manager, managers)
@@ -53,9 +51,22 @@ def decide(
         same = (digest := fingerprint(body, live, manager)) in settled
     edits = without_controller(live) if apply.owned and controller_of(live)[0] != owner else {}
     sections = {} if apply.after_patch else sections_of(manifest)
-    if entries := managers.handed_over(live, apply.field_manager, sections, apply.owned, not same):
+    if entries := managers.handed_over(live, apply.options, sections, not same):
         edits["managedFields"] = entries
     return Decision(body, manager, bool(edits) or not same, edits, digest)
+
+
+def marked(apply: Apply, manifest: Object, live: Object | None, managers: Managers) -> Object:
+    """A copy that says who controls the object, and who wants it."""
+    body = {**manifest, "metadata": dict(manifest["metadata"])}
+    owner = apply.owner["metadata"]["uid"]
+    if apply.owned:
+        adopt(body, apply.owner)
+        if managers.prunes(body):
+            claim(body, APPLIED, managers)
+    elif live is not None and _may_be_pruned(live, owner):
+        claim(body, APPLIED if controller_of(live)[0] == owner else SHARED, managers)
+    return body
 
 
 def _may_be_pruned(live: Object, owner: str) -> bool:

@@ -16,7 +16,7 @@ from rayconcile.children.fields import (
     name_of,
     owner_fields,
 )
-from rayconcile.children.managers import UNKNOWN, Managers, operator_of
+from rayconcile.children.managers import ONCE, UNKNOWN, Managers, operator_of
 from rayconcile.kube.kinds import Object
 from rayconcile.kube.ownership import controller_of
 
@@ -51,7 +51,7 @@ def keep_claims(body: Object, live: Object, manager: str, managers: Managers) ->
     """Controllers that share a field manager must not remove each other's claims."""
     held = held_by(applied_by(live, manager)).get("f:metadata", {}).get("f:labels", ())
     labels = live["metadata"].get("labels")
-    for key in claims_on(live) - _former_claims(live, managers):
+    for key in claims_on(live) - former_claims(live, managers):
         if f"f:{key}" in held:
             body["metadata"]["labels"] = {
                 key: labels[key],
@@ -73,23 +73,10 @@ def fate_of(child: Object, owner: str, managers: Managers, sought: bool) -> Fate
     if controller_of(child)[0] != owner or "deletionTimestamp" in child["metadata"]:
         return Fate.LEAVE
     applied, created = mine = (APPLIED + managers.digest, CREATED + managers.digest)
-    holders = [one for one in entries_of(child) if _holds(one, owner_fields(owner))]
-    claims = claims_on(child)
-    labelled = _label_fields(claims)
-    for entry in (one for one in holders if not _holds(one, labelled)):
-        name = name_of(entry)
-        if name == managers.own or (name == managers.operator and managers.alone):
-            claims.add(applied if is_apply(entry) else created)
-        elif managers.alone and managers.is_former(name) and not is_apply(entry):
-            claims.add(created)
-        elif is_apply(entry) or name == managers.operator or operator_of(name):
-            claims.add(name)
-    renamed = {one for one in _former_claims(child, managers) if one.startswith(CREATED)}
-    if renamed and managers.alone:
-        claims = claims - renamed | {created}
+    holders, claims = _claimants(child, owner, managers)
     if applied not in claims:
         former = any(is_apply(one) and managers.is_former(name_of(one)) for one in holders)
-        former |= any(one.startswith(APPLIED) for one in _former_claims(child, managers))
+        former |= any(one.startswith(APPLIED) for one in former_claims(child, managers))
         unknown = not claims and all(name_of(one) == UNKNOWN for one in holders)
         return Fate.DOUBT if (former or unknown) and not sought else Fate.LEAVE
     if claims.difference(mine):
@@ -97,11 +84,38 @@ def fate_of(child: Object, owner: str, managers: Managers, sought: bool) -> Fate
     return Fate.CREATED if sought and created in claims else Fate.DELETE
 
 
+def is_shared(child: Object, owner: str, managers: Managers, manager: str) -> bool:
+    """Whether anyone but this controller, which now applies as `manager`, wants it."""
+    claims = _claimants(child, owner, managers)[1] - former_claims(child, managers)
+    mine = {APPLIED + managers.digest, CREATED + managers.digest, manager}
+    return any(not managers.is_former(one) for one in claims - mine)
+
+
+def _claimants(child: Object, owner: str, managers: Managers) -> tuple[list[Object], set[str]]:
+    """The entries that hold the owner reference, and who wants it, each by label or by name."""
+    applied, created = APPLIED + managers.digest, CREATED + managers.digest
+    holders = [one for one in entries_of(child) if _holds(one, owner_fields(owner))]
+    claims = claims_on(child)
+    labelled = _label_fields(claims)
+    for entry in (one for one in holders if not _holds(one, labelled)):
+        name = name_of(entry).removesuffix(ONCE)
+        if name == managers.own or (name == managers.operator and managers.alone):
+            claims.add(applied if is_apply(entry) else created)
+        elif managers.alone and managers.is_former(name) and not is_apply(entry):
+            claims.add(created)
+        elif is_apply(entry) or name == managers.operator or operator_of(name):
+            claims.add(name)
+    renamed = {one for one in former_claims(child, managers) if one.startswith(CREATED)}
+    if renamed and managers.alone:
+        claims = claims - renamed | {created}
+    return holders, claims
+
+
 def withdrawal(child: Object, owner: str, managers: Managers, sought: bool) -> Object:
     """The edits to its metadata after which this controller no longer wants it. No field goes."""
     labels = {how + managers.digest for how in ([APPLIED] if sought else [APPLIED, CREATED])}
     marks = _label_fields(labels)
-    names = (managers.own, managers.operator if managers.alone else None)
+    names = (managers.own, managers.once, managers.operator if managers.alone else None)
     entries = [
         {**one, "fieldsV1": minus(held_by(one), owner_fields(owner))}
         if _holds(one, marks) or (name_of(one) in names and (is_apply(one) or not sought))
@@ -111,7 +125,7 @@ def withdrawal(child: Object, owner: str, managers: Managers, sought: bool) -> O
     return {"labels": dict.fromkeys(labels), "managedFields": entries}
 
 
-def _former_claims(child: Object, managers: Managers) -> set[str]:
+def former_claims(child: Object, managers: Managers) -> set[str]:
     """Of this operator's controllers that have since been renamed or removed."""
     ours = (
         key for key in claims_on(child) if child["metadata"]["labels"][key] == managers.operator

@@ -7,7 +7,7 @@ import tenacity
 
 from rayconcile.children.copies import Place
 from rayconcile.errors import ApiError
-from rayconcile.kube.kinds import Object
+from rayconcile.kube.kinds import Kind, Object
 
 T = TypeVar("T")
 _ATTEMPTS = 5
@@ -26,10 +26,16 @@ class Cluster(Protocol):
     async def apply(self, place: Place, body: Object, manager: str) -> Object: ...
     async def create(self, body: Object, manager: str) -> Object: ...
 
+    async def list_children(self, kind: Kind, name: str | None) -> Iterable[Object]:
+        """From the server, and perhaps only their metadata. Others' objects may be among them."""
+
+    async def check_create(self, body: Object, manager: str) -> None:
+        """Raises unless only its namesake keeps the server from creating it."""
+
     async def edit(self, live: Object, metadata: Object) -> Object:
         """A merge patch. Like `delete`, it fails with 409 unless the object is still as `live`."""
 
-    async def delete(self, live: Object) -> None: ...
+    async def delete(self, live: Object, foreground: bool = False) -> None: ...
     async def has_controller(self, live: Object) -> bool: ...
     async def owner_is_as_shown(self) -> bool: ...
 

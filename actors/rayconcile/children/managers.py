@@ -8,6 +8,7 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
+from rayconcile.api.context.manifests import ApplyOptions
 from rayconcile.api.plan import ControllerSpec, Plan
 from rayconcile.children.fields import (
     applied_by,
@@ -23,7 +24,7 @@ from rayconcile.kube.kinds import Object
 from rayconcile.kube.ownership import controller_of
 
 _DOMAIN = ".rayconcile.io/"
-_PATCH, _NAMED = "/patch", "/named"
+_PATCH, _NAMED, ONCE = "/patch", "/named", "/once"
 _LONGEST_CONTROLLER, _LONGEST_NAME = 60, 128
 UNKNOWN = "before-first-apply"
 """The server gives it every field of an object whose `managedFields` were lost."""
@@ -88,6 +89,11 @@ class Managers:
         """For a patch that adds to the run's own apply. The next apply would otherwise undo it."""
         return self.own + _PATCH
 
+    @property
+    def once(self) -> str:
+        """For what `once=True` creates. No apply inherits it, so none can drop a password."""
+        return self.own + ONCE
+
     def stored_as(self, given: str | None) -> str:
         """The name for an author's `field_manager`, which must not pass for a former one."""
         if given is None or not self.is_former(given):
@@ -99,25 +105,29 @@ class Managers:
         """Of the first release, or of a controller that has since been renamed or removed."""
         if operator_of(name) != self.operator:
             return name == self.operator
-        return not (name == self.own or name in self.siblings or name.endswith((_PATCH, _NAMED)))
+        current = name == self.own or name in self.siblings
+        return not (current or name.endswith((_PATCH, _NAMED, ONCE)))
 
     def handed_over(
-        self, live: Object, given: str | None, sections: Object, owned: bool, changing: bool
+        self, live: Object, options: ApplyOptions, sections: Object, changing: bool
     ) -> list[Object] | None:
         """`managedFields` as they must be before an apply, or `None` if they are so.
 
         The apply inherits creates and patches only in `sections`. `changing` says that it differs
         from the last one, and so may drop a field.
         """
-        mine = applied_by(live, manager := self.stored_as(given))
+        mine = applied_by(live, manager := self.stored_as(given := options.field_manager))
         others = [one for one in entries_of(live) if one is not mine]
-        spare = [one for one in others if self._is_spare(one, owned)]
+        taken = [one for one in others if name_of(one) in options.take_over]
+        spare = [one for one in others if one in taken or self._is_spare(one, options.owned)]
         if not spare:
             return None
         fields = held_by(mine)
         for entry in self._inherited(spare, given, first=mine is None):
             held = _as_stored(entry, live)
             fields = union(fields, held if is_apply(entry) else _within(held, sections))
+        for entry in taken:
+            fields = union(fields, _removable(_as_stored(entry, live), live))
         if not changing and fields == held_by(mine):
             return None
         after = [one for one in live["metadata"].get("managedFields") or () if one not in spare]
@@ -175,6 +185,16 @@ def _within(fields: Object, sections: Object) -> Object:
         if keys := [key for key in meta[name] if key != "." and "rayconcile.io/" not in key]:
             taken.setdefault("f:metadata", {})[name] = {key: {} for key in keys}
     return taken
+
+
+def _removable(fields: Object, live: Object) -> Object:
+    """All but what a manifest never speaks for: the status, finalizers and other owners."""
+    meta = fields.get("f:metadata", {})
+    ours = owner_fields(controller_of(live)[0] or "")["f:metadata"]["f:ownerReferences"]
+    owners = {key: held for key, held in meta.get("f:ownerReferences", {}).items() if key in ours}
+    marks = _within(fields, {"f:metadata": {"f:labels": {}, "f:annotations": {}}})
+    rest = {name: held for name, held in fields.items() if name not in ("f:metadata", "f:status")}
+    return union(rest | marks, {"f:metadata": {"f:ownerReferences": owners}} if owners else {})
 
 
 def _as_stored(entry: Object, live: Object) -> Object:

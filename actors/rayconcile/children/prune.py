@@ -5,7 +5,7 @@ import logging
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from rayconcile.api.context import Buffer, RecordedEvent
+from rayconcile.api.context.buffer import Buffer, RecordedEvent
 from rayconcile.children.claims import Fate, fate_of, withdrawal
 from rayconcile.children.cluster import Cluster, despite_conflicts
 from rayconcile.children.copies import Place
@@ -54,7 +54,9 @@ class Prune:
         left = [place for place, fate in fates.items() if fate not in (Fate.LEAVE, Fate.DOUBT)]
         if left and requeued:
             return HeldBack(left, "the handler returned Requeue", warning=False)
-        for what, error in self.buffer.unfinished_applies.values() if left else ():
+        for one in self.buffer.holding_back() if left else ():
+            obj, error = one.manifest, one.error
+            what = f"{obj['kind']} {obj['metadata'].get('name')}" if obj else "a manifest"
             how = "did not finish" if error is None else f"failed: {shown(error)}"
             return HeldBack(left, f"the apply of {what} {how}")
         failures: dict[Place, ApiError] = {}

@@ -1,19 +1,24 @@
 """Applies, creates and prunes the children of one run's object."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
-from rayconcile.api.context import Buffer
-from rayconcile.children.apply import Apply, Decision, decide
+from rayconcile.api.context.buffer import Buffer, RecordedEvent
+from rayconcile.api.context.manifests import ApplyOptions
+from rayconcile.api.results import waiting_for
+from rayconcile.children.apply import Apply, Decision, decide, marked
 from rayconcile.children.claims import CREATED, claim
 from rayconcile.children.cluster import Cluster, despite_conflicts
 from rayconcile.children.copies import Place
 from rayconcile.children.fields import entries_of, name_of
 from rayconcile.children.managers import Managers, operator_of
+from rayconcile.children.once import marks_to_add
 from rayconcile.children.prune import HeldBack, Prune
+from rayconcile.children.removal import Removal, is_immutable
 from rayconcile.children.unchanged import already_applied, fingerprint
 from rayconcile.errors import ApiError
-from rayconcile.kube.kinds import Object
+from rayconcile.kube.kinds import Kind, Object
 from rayconcile.kube.ownership import adopt, controller_of, controller_reference, not_owned
 from rayconcile.kube.secrets import as_stored
 
@@ -26,6 +31,7 @@ class Children:
         cluster: Cluster,
         managers: Managers,
         owner: Object,
+        buffer: Buffer,
         settled: frozenset[bytes] = frozenset(),
     ) -> None:
         """`settled` is the `fingerprints` of the owner's last run."""
@@ -33,6 +39,7 @@ class Children:
         """Of this run's applies that the server respelt, each with the object that it left."""
         self._cluster, self._managers, self._settled = cluster, managers, set(settled)
         self._owner, self._uid = owner, owner["metadata"]["uid"]
+        self._buffer, self._removal = buffer, Removal(cluster, managers, owner)
         self._applied: set[tuple[str, ...]] = set()
         self._patched: set[tuple[str, ...]] = set()
         self._sought: set[tuple[str, ...]] = set()
@@ -58,50 +65,80 @@ class Children:
             self.note_read(Place.of(body))
         return await self._cluster.create(body, self._managers.own)
 
-    async def apply(self, obj: Object, owned: bool, manager: str | None, adopting: bool) -> Object:
+    async def apply(self, obj: Object, options: ApplyOptions) -> Object:
         place = Place.of(obj := as_stored(obj))
         self._applied.add(place.identity)
-        apply = Apply(obj, self._owner, owned, manager, place.identity in self._patched)
+        apply = Apply(obj, self._owner, options, place.identity in self._patched)
         # The manifest's own version would replace the one that guards against a stale copy.
-        if owned and "resourceVersion" not in obj["metadata"]:
+        if options.owned and "resourceVersion" not in obj["metadata"]:
             copies = await self._cluster.copies([place])
             if copies and (answer := await self._over_copy(place, apply, copies[place])):
                 return answer
 
         async def attempt() -> Object:
             live = await self._cluster.read(place)
-            if owned and live is not None and controller_of(live)[0] != self._uid:
-                await self._check_adoptable(live, adopting)
+            if options.owned and live is not None and controller_of(live)[0] != self._uid:
+                await self._check_adoptable(live, options.adopt)
+            if options.once:
+                return await self._once(apply, live)
             decision = decide(apply, live, self._managers, self._settled)
             try:
                 return await self._act(place, apply, live, decision)
             except ApiError as error:
-                raise _explained(error, obj, live) from None
+                if live is None or not (options.replace and is_immutable(error)):
+                    raise _explained(error, obj, live) from None
+                refusal = error
+            return await self._replace(place, apply, live, refusal)
 
         return await despite_conflicts(attempt)
 
-    async def prune(self, buffer: Buffer, requeued: bool) -> HeldBack | None:
-        """Delete what this controller applied for this object before, and not in this run."""
-        unwanted = [one for one in self._cluster.children() if one.identity not in self._applied]
-        unwanted.sort(key=str)
-        prune = Prune(self._cluster, self._managers, self._uid, self._sought, buffer)
-        return await prune.run(unwanted, requeued) if unwanted else None
+    async def delete_all(self, kind: Kind, name: str | None) -> None:
+        await self._removal.delete_all(kind, name)
+
+    def unwanted(self) -> list[Place]:
+        """The children that this run neither applied nor kept."""
+        left = (one for one in self._cluster.children() if one.identity not in self._applied)
+        kept = self._buffer.keeps
+        return sorted((one for one in left if not kept(one.kind, one.name, one.namespace)), key=str)
+
+    async def prune(self, unwanted: Sequence[Place], requeued: bool) -> HeldBack | None:
+        """Delete those that this controller applied for this object before."""
+        prune = Prune(self._cluster, self._managers, self._uid, self._sought, self._buffer)
+        return await prune.run(unwanted, requeued)
 
     async def _over_copy(self, place: Place, apply: Apply, copy: Object | None) -> Object | None:
         """`None` if the copy will not do, and the child must be read."""
         if copy is not None and controller_of(copy)[0] != self._uid:
             return None
-        decision = decide(apply, copy, self._managers, self._settled)
-        # An edit replaces all managed fields, and a copy lacks those of subresources.
-        if decision.edits:
-            return None
         try:
-            return await self._act(place, apply, copy, decision)
+            if apply.options.once:
+                return await self._once(apply, copy)
+            decision = decide(apply, copy, self._managers, self._settled)
+            # An edit replaces all managed fields, and a copy lacks those of subresources.
+            return None if decision.edits else await self._act(place, apply, copy, decision)
         except ApiError as error:
             # The server may find a write to a namesake invalid before it finds it stale.
             if error.status not in (409, 422):
                 raise
             return None
+
+    async def _once(self, apply: Apply, live: Object | None) -> Object:
+        if live is None:
+            body = marked(apply, apply.manifest, None, self._managers)
+            return await self._cluster.create(body, self._managers.once)
+        edits = marks_to_add(apply, live, self._managers)
+        return await self._cluster.edit(live, edits) if edits else live
+
+    async def _replace(self, place: Place, apply: Apply, live: Object, refusal: ApiError) -> Object:
+        anew = decide(apply, None, self._managers, ())
+        if await self._removal.make_room(live, anew, refusal):
+            message = f"{place} was deleted to be made again, since an immutable field changed"
+            self._buffer.events.append(RecordedEvent("ChildReplaced", message, warning=False))
+            if await self._cluster.read(place) is None:
+                return await self._act(place, apply, None, anew)
+        raise waiting_for(
+            live, f"the old {place.kind.name} {place.name} has yet to go", "Replacing"
+        )
 
     async def _act(
         self, place: Place, apply: Apply, live: Object | None, decision: Decision

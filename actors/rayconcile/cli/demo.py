@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from rayconcile.config.load import load
-from rayconcile.deploy.crd import crd_for
+from rayconcile.deploy.crd import crds_of
 from rayconcile.deploy.rbac import rbac_manifests
 from rayconcile.errors import ApiError, RayconcileError
 from rayconcile.kube.bodies import MERGE_PATCH
@@ -82,7 +82,7 @@ class _Demo:
         # What is written for shards also serves replicas without them.
         plan = load(str(_example()), flags=SHARDED, environ={}).plan
         with self._step("Install the Website CRD, the operator's RBAC and the fence"):
-            self._kube.apply([crd_for(spec.model) for spec in plan.controllers if spec.model])
+            self._kube.apply(crds_of(plan))
             self._kube.apply(rbac_manifests(plan, NAMESPACE))
             self._kube.apply(fence_manifests(plan.name, NAMESPACE, sharded=True))
             token = self._plane.token_for(plan.name, NAMESPACE)

@@ -10,11 +10,11 @@ from rayconcile.api.plan import Plan
 from rayconcile.api.versions import Versions
 from rayconcile.cli.target import load_target, operator_arguments
 from rayconcile.deploy.access import connected
-from rayconcile.deploy.catalog import is_built_in
 from rayconcile.deploy.crd import own_groups
 from rayconcile.deploy.migration import Migration
 from rayconcile.deploy.owner_references import OwnerReferences
 from rayconcile.errors import RayconcileError
+from rayconcile.kube.built_in import is_built_in
 from rayconcile.kube.client import Client
 from rayconcile.kube.credentials import Credentials, Source
 from rayconcile.kube.kinds import Kind

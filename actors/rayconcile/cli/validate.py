@@ -17,6 +17,7 @@ from rayconcile.deploy.installation import lease_namespace_warnings
 from rayconcile.errors import InvalidRegistrationError, RayconcileError
 from rayconcile.validate.behaviour import behaviour_faults
 from rayconcile.validate.captures import unpicklable
+from rayconcile.validate.mistakes import annotation_warnings, unknown_kinds
 from rayconcile.validate.registration import registration_gaps
 from rayconcile.validate.signatures import name_of
 
@@ -40,7 +41,12 @@ def validate(target: str, config: Path | None, cluster: bool, **scope: Any) -> N
         # Such an operator may have a CRD, and a conversion, that are written by hand.
         own = versions.storage.group in own_groups(plan)
         warnings += [line for kind in versions.models if own for line in versions.missing(kind)]
-    if cluster:
+    warnings += annotation_warnings(plan)
+    if not cluster:
+        unknown = list(unknown_kinds(plan))
+        problems += _listed("it misspells a kind:", [text for text, sure in unknown if sure])
+        warnings += [text for text, sure in unknown if not sure]
+    else:
         errors, doubts = _ask_cluster(plan)
         problems += _listed("the cluster is not ready for it:", errors)
         warnings += doubts

@@ -1,12 +1,11 @@
 """Applies the entries of `spec.crds` to a plan: finds or declares controllers, and extends them."""
 
-import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from pydantic.alias_generators import to_camel
 
+from rayconcile.api.annotations import annotated_model
 from rayconcile.api.controller import Controller, spec_of
 from rayconcile.api.declared import suggestion
 from rayconcile.api.gate import SENTINELS, Condition, Gate
@@ -20,7 +19,7 @@ from rayconcile.config.source import Location
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Kind
 from rayconcile.kube.selectors import LabelSelector
-from rayconcile.model.resource import Resource, kind_of
+from rayconcile.model.resource import kind_of
 
 Resolve = Callable[[str], Any]
 """Imports `module:name`."""
@@ -185,7 +184,7 @@ class _Entry:
                 f"the code already has a controller named {self.name}; "
                 "remove reconciler, or rename the entry"
             )
-        model = _annotated_model(handler)
+        model = annotated_model(handler)
         kinds = self._kinds
         if model is not None:
             if kinds and kind_of(model) not in kinds:
@@ -209,6 +208,7 @@ class _Entry:
             selector = name == "label_selector" and value is not None
             setattr(spec, name, LabelSelector.parse(value) if selector else value)
         spec.owns = tuple(dict.fromkeys((*spec.owns, *map(Kind.parse, values.owns))))
+        spec.optional = tuple(dict.fromkeys((*spec.optional, *map(Kind.parse, values.optional))))
         spec.sentinels = tuple(dict.fromkeys((*spec.sentinels, *self.sentinels)))
         if self.gate is not None:
             spec.gate = self.gate
@@ -232,19 +232,3 @@ def _duplicate(target: object, namespace: str | None, other: str) -> str:
 
 def _other_kind(kind: Kind, spec: ControllerSpec) -> str:
     return f"gives {kind}, but controller {spec.name} reconciles {spec.kind}; make them agree"
-
-
-def _annotated_model(handler: Any) -> type[Resource] | None:
-    """The `Resource` class with which the handler annotates its object, if it does."""
-    is_class = isinstance(handler, type)
-    function: Any = getattr(handler, "reconcile", None) if is_class else handler
-    # Annotations are the author's code, and may name what exists only for a type checker.
-    with suppress(Exception):
-        hint = list(inspect.signature(function).parameters.values())[is_class].annotation
-        for _ in range(2):
-            # A quoted name under `from __future__ import annotations` is text twice over.
-            if isinstance(hint, str):
-                hint = eval(hint, inspect.unwrap(function).__globals__)
-        if issubclass(hint, Resource) and hasattr(hint, "__kind__"):
-            return hint  # type: ignore[no-any-return]
-    return None

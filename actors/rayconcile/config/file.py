@@ -94,6 +94,8 @@ class Options(Declared):
     """Cancel a run when its object changes."""
     prune: StrictBool = False
     """After a successful run, delete the children that were applied before and not now."""
+    ready_condition: StrictBool = False
+    """Keep the `Ready` condition from how each run ends."""
 
 
 class Entry(Options):
@@ -107,6 +109,8 @@ class Entry(Options):
     """The handler of a controller that the code does not declare, as `module:function`."""
     owns: Several[Annotated[str, AfterValidator(_kind)]] = ()
     """More kinds whose objects wake their owner, such as `apps/v1/Deployment`."""
+    optional: Several[Annotated[str, AfterValidator(_kind)]] = ()
+    """More kinds, among those owned or watched, that the cluster may lack."""
     operator_box: OperatorBox | None = None
 
 

@@ -270,6 +270,8 @@ class Consumer:
             self._secondaries[query] = self._informer(Feed(query, self.slicer, bodies=False))
             self._duties.append(self._secondaries[query].run)
         informer = self._secondaries[query]
+        informer.feed.optional |= query.kind in controller.spec.optional
+        informer.on_served.append(controller.passes.broadcast)
         if watch is not None and watch.map is not None:
             informer.fetch_bodies()
         route = SecondaryRoute(controller.spec, watch, controller.subscription, controller.passes)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import math
 from collections.abc import Collection
 from typing import Any, Protocol
 
@@ -37,6 +38,8 @@ _ABANDONED = (
     "its run outlasted cancel_grace and is abandoned ({}); it can no longer write, and this "
     "replica does not run the object again until it ends; call ctx.check() in long loops"
 )
+_ENDED = ("done", "requeue", "waiting", "terminal", "error")
+"""The verdicts of a run whose handler came to its end."""
 _ids = itertools.count(1)
 _RANKS = {RESYNC: -2, ATTACH: -1}
 """These may end with no handler called, so any other reason for a run replaces them."""
@@ -165,7 +168,12 @@ class Controller(Reconciler):
 
     def may_run(self) -> bool:
         synced = all(informer.feed.synced for informer in self.informers)
-        return synced and self._host.open_term() is not None
+        return synced and not self.lacking() and self._host.open_term() is not None
+
+    def lacking(self) -> list[Kind]:
+        """The kinds that it needs and the cluster lacks, where a sibling can do without them."""
+        unserved = (one.feed.query.kind for one in self.informers if one.unserved)
+        return [kind for kind in unserved if kind not in self.spec.optional]
 
     async def room(self) -> int:
         def room() -> int:
@@ -245,6 +253,7 @@ class Controller(Reconciler):
             member.was_held if member.departed is None else member.departed.own,
             progress.fingerprints,
             member.departed is not None and member.departed.unfinalized,
+            frozenset(one.feed.query.kind for one in self.informers if one.unserved),
         )
         shape = self._shape(record) if purpose == "reconcile" else ()
         return Job(self.spec.name, run, term, shape, progress.crashes, self._clock())
@@ -291,6 +300,11 @@ class Controller(Reconciler):
         elif outcome.verdict != "cancelled":
             progress.crashes = 0
         unreported = outcome.verdict in ("crashed", "cancelled", "error") or job.hold > 0
+        if job.run.purpose != "attach" and outcome.verdict in _ENDED:
+            if outcome.waits_for not in ("", progress.waits_for):
+                where = {"controller": self.spec.name, "object": str(key)}
+                log.info("waiting: %s", outcome.waits_for, extra=where)
+            progress.waits_for = outcome.waits_for
         try:
             unsure = unreported if started else member.is_unsure
             self.subscription.end(member, outcome.written, outcome.echoes, unsure)
@@ -300,7 +314,7 @@ class Controller(Reconciler):
     def _next(self, member: Member, job: Job) -> Requeue | None:
         outcome, purpose, progress = job.outcome.result(), job.run.purpose, member.progress
         verdict = outcome.verdict
-        if purpose == "reconcile" and verdict in ("done", "requeue", "terminal", "error"):
+        if purpose == "reconcile" and verdict in _ENDED:
             progress.fingerprints = outcome.fingerprints or progress.fingerprints
             progress.held_back = outcome.held_back
         if verdict == "cancelled" or (verdict == "crashed" and not outcome.error):
@@ -321,6 +335,10 @@ class Controller(Reconciler):
             progress.event = "modified"
         if verdict == "requeue":
             return self._again(progress, "requeue", outcome.after)
+        if verdict == "waiting":
+            after = min(outcome.after, self.spec.resync or math.inf)
+            reason = "it is waiting" if after == outcome.after else RESYNC
+            return None if math.isinf(after) else self._again(progress, reason, after)
         if purpose == "depart":
             self.subscription.forget(member)
         elif purpose != "finalize" and not progress.error and self.spec.resync is not None:

@@ -69,6 +69,7 @@ async def _kind(consumer: Observed, controllers: Sequence[Controller]) -> KindSn
     roles |= {other: "secondary" for one in controllers for other in one.informers[1:]}
     fresh = consumer.clock() - _PROBLEM_LASTS
     problems = sorted({text for text, at in consumer.problems.values() if at > fresh})
+    problems += [text for one in controllers for text in _lacking(one)]
     return KindSnapshot(
         kind=str(controllers[0].spec.kind),
         pid=os.getpid(),
@@ -95,6 +96,7 @@ def _watch(informer: Informer, role: str) -> WatchSnapshot:
         objects=len(feed.store),
         relists=sum(max(0, one.lists - 1) for one in informer.reflectors),
         age=max((one.age for one in informer.reflectors), default=0),
+        unserved=informer.unserved,
         faults=list(feed.faults.values()),
     )
 
@@ -102,14 +104,17 @@ def _watch(informer: Informer, role: str) -> WatchSnapshot:
 async def _controller(consumer: Observed, controller: Controller) -> ControllerSnapshot:
     spec, subscription, now = controller.spec, controller.subscription, consumer.clock()
     members = (*subscription.members.values(), *subscription.departed.values())
-    failing, held_back, due = [], [], 0
+    failing, held_back, waiting, due = [], [], [], 0
     async for member in consumer.slicer.each(members if subscription.active else ()):
         due += member.progress.due is not None and member.progress.due <= now
         if member.progress.error:
             failing.append(member)
         if member.progress.held_back:
             held_back.append(member)
+        if member.progress.waits_for:
+            waiting.append(member)
     problems = [*(one.problem for one in controller.informers), controller.executor.problem]
+    problems += _lacking(controller)
     return ControllerSnapshot(
         name=spec.name,
         executor=spec.executor,
@@ -125,8 +130,15 @@ async def _controller(consumer: Observed, controller: Controller) -> ControllerS
         failing=[_object(consumer, controller, member) for member in failing[:_SHOWN]],
         held_back_count=len(held_back),
         held_back=[_object(consumer, controller, member) for member in held_back[:_SHOWN]],
+        waiting_count=len(waiting),
+        waiting=[_object(consumer, controller, member) for member in waiting[:_SHOWN]],
         counters=controller.counters,
     )
+
+
+def _lacking(controller: Controller) -> list[str]:
+    name = controller.spec.name
+    return [f"{name} is waiting for {kind}; is its CRD installed?" for kind in controller.lacking()]
 
 
 def _runs(jobs: Mapping[Key, Job], now: float) -> list[RunningSnapshot]:
@@ -146,7 +158,8 @@ def _object(consumer: Observed, controller: Controller, member: Member) -> Objec
     elif consumer.term is None:
         state, wait = "standby", None
     else:
-        state = "idle" if wait is None else "waiting" if wait else "queued"
+        resting = "waiting" if wait or progress.waits_for else "idle"
+        state = "queued" if wait == 0 else resting
     return ObjectSnapshot(
         controller=controller.spec.name,
         kind=str(controller.spec.kind),
@@ -158,4 +171,5 @@ def _object(consumer: Observed, controller: Controller, member: Member) -> Objec
         failures=progress.failures,
         next_run_in=wait,
         held_back=progress.held_back,
+        waits_for=progress.waits_for,
     )

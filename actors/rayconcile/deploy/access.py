@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
 from rayconcile.api.plan import Plan
-from rayconcile.deploy.catalog import is_built_in
 from rayconcile.deploy.installed_crds import check_crds
 from rayconcile.deploy.rbac import Identity, Need, needs
 from rayconcile.deploy.webhooks import configurations, stale_parts, webhook_needs
 from rayconcile.errors import ApiError, RayconcileError
+from rayconcile.kube.built_in import is_built_in
 from rayconcile.kube.client import Client
 from rayconcile.kube.credentials import Credentials, Source
 from rayconcile.kube.kinds import Endpoint, Kind
@@ -143,6 +143,8 @@ async def _discover(client: Client, plan: Plan) -> tuple[dict[Kind, Endpoint], l
         except ApiError as error:
             if error.status == 0:
                 raise
+            if error.status == 404 and kind in plan.optional_kinds:
+                continue
             errors.append(error.message if error.status == 404 else f"cannot find {kind}: {error}")
     return served, errors
 

@@ -1,67 +1,12 @@
 """How kinds are served, as far as that can be known with no cluster to ask."""
 
-import re
 from collections.abc import Iterator
 
 from rayconcile.api.plan import Plan
 from rayconcile.api.versions import Versions
+from rayconcile.kube.built_in import built_in, plural_of
 from rayconcile.kube.kinds import Endpoint, Kind
 from rayconcile.model.resource import Resource
-
-# A leading slash marks a cluster-scoped kind, and a trailing plus one with a status subresource.
-_KINDS_BY_GROUP = {
-    "": """Binding /ComponentStatus ConfigMap Endpoints Event LimitRange /Namespace+ /Node+
-        /PersistentVolume+ PersistentVolumeClaim+ Pod+ PodTemplate ReplicationController+
-        ResourceQuota+ Secret Service+ ServiceAccount""",
-    "admissionregistration.k8s.io": """/MutatingAdmissionPolicy /MutatingAdmissionPolicyBinding
-        /MutatingWebhookConfiguration /ValidatingAdmissionPolicy+
-        /ValidatingAdmissionPolicyBinding /ValidatingWebhookConfiguration""",
-    "apiextensions.k8s.io": "/CustomResourceDefinition+",
-    "apiregistration.k8s.io": "/APIService+",
-    "apps": "ControllerRevision DaemonSet+ Deployment+ ReplicaSet+ StatefulSet+",
-    "authentication.k8s.io": "/SelfSubjectReview /TokenReview",
-    "authorization.k8s.io": """LocalSubjectAccessReview /SelfSubjectAccessReview
-        /SelfSubjectRulesReview /SubjectAccessReview""",
-    "autoscaling": "HorizontalPodAutoscaler+",
-    "batch": "CronJob+ Job+",
-    "certificates.k8s.io": "/CertificateSigningRequest+ /ClusterTrustBundle",
-    "coordination.k8s.io": "Lease LeaseCandidate",
-    "discovery.k8s.io": "EndpointSlice",
-    "events.k8s.io": "Event",
-    "flowcontrol.apiserver.k8s.io": "/FlowSchema+ /PriorityLevelConfiguration+",
-    "networking.k8s.io": "/IPAddress Ingress+ /IngressClass NetworkPolicy /ServiceCIDR+",
-    "node.k8s.io": "/RuntimeClass",
-    "policy": "PodDisruptionBudget+",
-    "rbac.authorization.k8s.io": "/ClusterRole /ClusterRoleBinding Role RoleBinding",
-    "resource.k8s.io": "/DeviceClass ResourceClaim+ ResourceClaimTemplate /ResourceSlice",
-    "scheduling.k8s.io": "/PriorityClass",
-    "storage.k8s.io": """/CSIDriver /CSINode CSIStorageCapacity /StorageClass /VolumeAttachment+
-        /VolumeAttributesClass""",
-}
-_BUILT_IN = {
-    (group, word.strip("/+")): word
-    for group, words in _KINDS_BY_GROUP.items()
-    for word in words.split()
-}
-
-
-def plural_of(kind_name: str) -> str:
-    """The plural used when a model sets none: `websites`, `policies`, `ingresses`."""
-    name = kind_name.lower()
-    if name.endswith(("s", "x", "z", "ch", "sh")):
-        return f"{name}es"
-    return f"{name[:-1]}ies" if re.search(r"[^aeiou]y$", name) else f"{name}s"
-
-
-def is_built_in(kind: Kind) -> bool:
-    return kind.group in _KINDS_BY_GROUP
-
-
-def built_in(kind: Kind) -> Endpoint | None:
-    if (word := _BUILT_IN.get((kind.group, kind.name))) is None:
-        return None
-    plural = "endpoints" if kind.name == "Endpoints" else plural_of(kind.name)
-    return Endpoint(kind, plural, not word.startswith("/"), word.endswith("+"))
 
 
 def model_of(kind: Kind, plan: Plan) -> type[Resource] | None:

@@ -6,21 +6,17 @@ from collections.abc import Iterator, Sequence
 
 from rayconcile.api.plan import Plan
 from rayconcile.api.versions import Versions
-from rayconcile.deploy.catalog import is_built_in, model_of, plural_of
+from rayconcile.deploy.catalog import model_of
 from rayconcile.deploy.defaults import check_defaults
 from rayconcile.deploy.rule_defaults import add_rule_defaults
 from rayconcile.deploy.webhooks import conversion_of
 from rayconcile.errors import ConfigError
+from rayconcile.kube.built_in import is_built_in, plural_of
 from rayconcile.kube.kinds import Object
 from rayconcile.model.resource import Resource, kind_of, status_models
 from rayconcile.model.rule import RULES
-from rayconcile.model.schema import (
-    PRESERVE,
-    Unenforced,
-    structural_schema,
-    subschemas,
-    without_descriptions,
-)
+from rayconcile.model.schema import Unenforced, structural_schema, subschemas, without_descriptions
+from rayconcile.model.schema_keys import PRESERVE
 from rayconcile.model.wire import camel_case
 
 _OWN_FIELDS = {"apiVersion", "kind", "metadata", "status"}
@@ -36,6 +32,9 @@ def crds_of(plan: Plan, namespace: str = "default") -> list[Object]:
     crds = []
     for versions, models in _own_kinds(plan):
         crds.append(crd := crd_for(*models))
+        kinds = {spec.kind for spec in plan.controllers if spec.ready_condition}
+        for version in crd["spec"]["versions"] if kinds & versions.models.keys() else ():
+            _start_unready(version["schema"]["openAPIV3Schema"]["properties"]["status"])
         if versions.converters:
             crd["spec"]["conversion"] = conversion_of(plan, namespace)
     return crds
@@ -256,6 +255,21 @@ def _status(model: type[Resource], declared: Object) -> Object:
     item["type"] = "object"
     item["properties"] = standard["items"]["properties"] | item.get("properties", {})
     return status
+
+
+def _start_unready(status: Object) -> None:
+    """With no status at all, a new object would count as ready, to `health` and to other tools."""
+    ready = {"type": "Ready", "status": "Unknown", "reason": "Pending", "message": "not run yet"}
+    item = status["properties"]["conditions"]["items"]
+    # The server refuses a CRD whose default breaks the author's own schema.
+    limited = any(
+        item["properties"][key].keys() & {"enum", "pattern"} for key in ready.keys() - {"status"}
+    )
+    ruled = any(RULES in one for one in (status, status["properties"]["conditions"], item))
+    if not (
+        limited or ruled or status.get("required") or set(item.get("required", ())) - set(ready)
+    ):
+        status["default"] = {"conditions": [ready]}
 
 
 def _conditions() -> Object:

@@ -10,7 +10,8 @@ from pydantic_core import SchemaValidator, core_schema
 
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Object
-from rayconcile.model.schema import PRESERVE, subschemas
+from rayconcile.model.schema import subschemas
+from rayconcile.model.schema_keys import PRESERVE
 
 _DRAFT = jsonschema.Draft4Validator
 _BASE64 = re.compile(r"[A-Za-z0-9+/]+={0,2}")

@@ -7,7 +7,8 @@ from pydantic.alias_generators import to_snake
 
 from rayconcile.kube.kinds import Object
 from rayconcile.model.resource import Resource
-from rayconcile.model.schema import PRESERVE, json_schema
+from rayconcile.model.schema import json_schema
+from rayconcile.model.schema_keys import PRESERVE
 
 _KEPT_ANYWAY = ("apiVersion", "kind", "metadata")
 

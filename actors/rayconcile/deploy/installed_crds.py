@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Iterator, Mapping
 
 from rayconcile.api.plan import Plan
-from rayconcile.deploy.catalog import is_built_in, model_of
+from rayconcile.deploy.catalog import model_of
 from rayconcile.deploy.crd import crds_of
 from rayconcile.deploy.drift import drift_of
 from rayconcile.errors import ApiError, ConfigError
 from rayconcile.kube import codec
+from rayconcile.kube.built_in import is_built_in
 from rayconcile.kube.client import APPLY_PATCH, Client
 from rayconcile.kube.kinds import Endpoint, Kind, Object
 from rayconcile.model.resource import Resource

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from rayconcile.api.plan import ControllerSpec, Permission, Plan
-from rayconcile.deploy.catalog import endpoint_of, is_built_in
+from rayconcile.deploy.catalog import endpoint_of
+from rayconcile.kube.built_in import is_built_in
 from rayconcile.kube.kinds import Endpoint, Kind, Object
 from rayconcile.leader.fence import TOKEN_EXTRA, policy_name
 

@@ -16,7 +16,8 @@ from rayconcile.kube.kinds import Object
 from rayconcile.model.factories import constant_of
 from rayconcile.model.immutable import cel_name
 from rayconcile.model.rule import RULES
-from rayconcile.model.schema import FACTORY, subschemas
+from rayconcile.model.schema import subschemas
+from rayconcile.model.schema_keys import FACTORY
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 
 from rayconcile.api.plan import Plan
 from rayconcile.api.webhooks import SERVER_PATIENCE, AdmissionSpec
-from rayconcile.deploy.catalog import endpoint_of, is_built_in
+from rayconcile.deploy.catalog import endpoint_of
 from rayconcile.deploy.kuberay import cluster_prefix
 from rayconcile.deploy.pods import driver_labels, tls_secret
 from rayconcile.deploy.rbac import Need, roles_for
 from rayconcile.errors import ConfigError
+from rayconcile.kube.built_in import is_built_in
 from rayconcile.kube.kinds import Endpoint, Kind, Object
 from rayconcile.kube.selectors import LabelSelector
 from rayconcile.webhook.names import (

@@ -23,11 +23,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from rayconcile.errors import ConfigError, TerminalError
 from rayconcile.kube import codec
 from rayconcile.kube.kinds import Kind, Object
+from rayconcile.model.client_models import client_kind, read_client_model
 from rayconcile.model.metadata import ObjectMeta
 from rayconcile.model.problems import problems
 from rayconcile.model.reading import complete, lenient_validator, unusual_keys, validator
 from rayconcile.model.spelling import other_keys, remember_spellings
-from rayconcile.model.wire import camel_case, to_wire, wire_name
+from rayconcile.model.wire import camel_case, is_client_class, to_wire, wire_name
 
 _DNS_LABEL = re.compile(r"[a-z](?:[-a-z0-9]{0,61}[a-z0-9])?")
 _KEYWORDS = "group, version, kind, plural, scope, short_names, columns, storage, deprecated, scale"
@@ -55,7 +56,17 @@ class Declaration:
         vars(self).update(vars(Declaration(*state)) if isinstance(state, list) else state)
 
 
-class Resource(BaseModel):
+if TYPE_CHECKING:
+    from pydantic._internal._model_construction import ModelMetaclass
+
+    class _TakesDicts(ModelMetaclass):
+        """Keeps type checkers from making an `__init__` that refuses a dict for a nested model."""
+
+else:
+    _TakesDicts = type(BaseModel)
+
+
+class Resource(BaseModel, metaclass=_TakesDicts):
     """The base of a typed kind.
 
         class Website(Resource, group="demo.example.com", version="v1"):
@@ -115,7 +126,11 @@ class Resource(BaseModel):
         except ConfigError as cause:
             raise ConfigError(f"class {cls.__name__}: {cause}") from None
 
-    if not TYPE_CHECKING:
+    if TYPE_CHECKING:
+
+        def __init__(self, /, **fields: Any) -> None: ...
+
+    else:
         # Pydantic's own validator would silently drop camelCase keys from nested dicts.
 
         def __init__(self, /, **fields):
@@ -200,8 +215,10 @@ class Resource(BaseModel):
         return {"apiVersion": kind.api_version, "kind": kind.name, **to_wire(self)}
 
 
-KindLike: TypeAlias = str | Kind | type[Resource]
-"""A kind as an author names it: `"apps/v1/Deployment"`, or a `Resource` subclass."""
+Model: TypeAlias = type[BaseModel]
+"""A `Resource` subclass, or a model of the `kubernetes` package."""
+KindLike: TypeAlias = str | Kind | Model
+"""A kind as an author names it: `"apps/v1/Deployment"`, or its model."""
 
 
 def kind_of(kind: KindLike) -> Kind:
@@ -209,6 +226,8 @@ def kind_of(kind: KindLike) -> Kind:
         return kind
     if isinstance(kind, str):
         return Kind.parse(kind)
+    if isinstance(kind, type) and is_client_class(kind):
+        return _client_kind(kind)
     if not (isinstance(kind, type) and issubclass(kind, Resource)):
         what = kind.__name__ if isinstance(kind, type) else f"a {type(kind).__name__} object"
         raise ConfigError(
@@ -227,12 +246,55 @@ def kind_of(kind: KindLike) -> Kind:
     return kind.__kind__
 
 
-def status_models(model: type[Resource]) -> list[type[BaseModel]]:
+def _client_kind(model: type) -> Kind:
+    if (kind := client_kind(model)) is None:
+        raise ConfigError(f"{model.__name__} is a part of an object, and not a kind")
+    if not issubclass(model, BaseModel):
+        raise ConfigError(
+            f"{model.__name__} is from an old `kubernetes` package, whose models have no types; "
+            f"upgrade the package, or write {str(kind)!r}"
+        )
+    return kind
+
+
+def is_kind(model: object) -> bool:
+    """Whether it is the model of a whole object."""
+    if not (isinstance(model, type) and issubclass(model, BaseModel)):
+        return False
+    return hasattr(model, "__kind__") or client_kind(model) is not None
+
+
+def model_in(kind: object) -> Model | None:
+    """The model that names a kind, if one does."""
+    return kind if isinstance(kind, type) else None
+
+
+def resource_in(kind: object) -> type[Resource] | None:
+    return kind if isinstance(kind, type) and issubclass(kind, Resource) else None
+
+
+def read_as(kind: KindLike | None, obj: Object, *, lenient: bool = False) -> Any:
+    """The object as the model that names the kind. With none, it is `obj` itself."""
+    if not isinstance(kind, type):
+        return obj
+    if issubclass(kind, Resource):
+        return kind.from_wire(obj, lenient=lenient)
+    return read_client_model(kind, codec.loads(codec.dumps(obj)))
+
+
+def whole_wire(obj: object) -> Any:
+    """`to_wire` for a whole object, whose model says its `apiVersion` and `kind`."""
+    wire = to_wire(obj)
+    kind = getattr(obj, "__kind__", None) if isinstance(obj, Resource) else client_kind(type(obj))
+    return wire if kind is None else {"apiVersion": kind.api_version, "kind": kind.name, **wire}
+
+
+def status_models(model: Model) -> list[type[BaseModel]]:
     status = model.model_fields.get("status")
     return list(_models_in(status.annotation)) if status else []
 
 
-def status_key(model: type[Resource], name: str, present: Container[str] = ()) -> str:
+def status_key(model: Model, name: str, present: Container[str] = ()) -> str:
     """The wire name of a status field, given in snake_case or camelCase.
 
     A field that is among the `present` keys of the stored status keeps its spelling there.

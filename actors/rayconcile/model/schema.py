@@ -17,11 +17,9 @@ from rayconcile.model.patterns import pattern_fault
 from rayconcile.model.reading import wire_schema
 from rayconcile.model.resource import Resource
 from rayconcile.model.rule import RULES
+from rayconcile.model.schema_keys import FACTORY, PRESERVE
+from rayconcile.model.tagged import merged, tag_of
 from rayconcile.model.wire import to_wire, wire_name
-
-PRESERVE = "x-kubernetes-preserve-unknown-fields"
-FACTORY = "x-factory"
-"""On a field: a function that returns its `default_factory`."""
 
 _INT_OR_STRING = "x-kubernetes-int-or-string"
 _UNSUPPORTED = "x-unsupported"
@@ -193,11 +191,11 @@ def _narrow(schema: Object, place: _Place) -> Object:
     if "$ref" in schema:
         name = schema["$ref"].rpartition("/")[2]
         if name in place.inside:
-            raise place.error(f"{name} contains itself; flatten it, {_ESCAPE_HATCH}")
-        merged = place.definitions[name] | {k: v for k, v in schema.items() if k != "$ref"}
+            return _recursion(name, [name], place)
+        whole = place.definitions[name] | {k: v for k, v in schema.items() if k != "$ref"}
         for key in {RULES, _UNENFORCED} & schema.keys():
-            merged[key] = _joined(place.definitions[name].get(key, []), schema[key])
-        return _narrow(merged, replace(place, inside=(*place.inside, name)))
+            whole[key] = _joined(place.definitions[name].get(key, []), schema[key])
+        return _narrow(whole, replace(place, inside=(*place.inside, name)))
     if _UNSUPPORTED in schema:
         raise place.error(f"{schema[_UNSUPPORTED]} has no JSON form; use a model, {_ESCAPE_HATCH}")
     members = schema.get("anyOf") or schema.get("oneOf")
@@ -214,6 +212,13 @@ def _narrow(schema: Object, place: _Place) -> Object:
     for rule in schema.get(_UNENFORCED, ()):
         place.cannot_enforce(rule)
     return result
+
+
+def _recursion(name: str, choices: list[str], place: _Place) -> Object:
+    """A CRD has no references, so from here down the server stores what it is given."""
+    place.cannot_enforce(f"the fields of {name} inside itself")
+    is_object = all(place.definitions.get(one, {}).get("type") == "object" for one in choices)
+    return ({"type": "object"} if is_object else {}) | {PRESERVE: True}
 
 
 def _joined(first: list[Any], second: list[Any]) -> list[Any]:
@@ -297,8 +302,14 @@ def _array(schema: Object, place: _Place) -> Object:
 
 
 def _union(schemas: list[Object], place: _Place) -> Object:
-    members = [_narrow(schema, place) for schema in schemas if schema.get("type") != "null"]
-    nullable = {"nullable": True} if len(members) < len(schemas) else {}
+    given = [schema for schema in schemas if schema.get("type") != "null"]
+    nullable = {"nullable": True} if len(given) < len(schemas) else {}
+    names = [one.get("$ref", "").rpartition("/")[2] for one in given]
+    if given[1:] and (again := next((name for name in names if name in place.inside), None)):
+        return _recursion(again, names, place) | nullable
+    members = [_narrow(schema, place) for schema in given]
+    if members[1:] and (tag := tag_of(members)):
+        return merged(members, tag, place.cannot_enforce) | nullable
     for member in members if len(members) > 1 else ():
         for rule in member.pop(RULES, ()):
             place.cannot_enforce(f"Rule({rule['rule']!r}) on one member of a union", by_model=False)
@@ -311,7 +322,8 @@ def _union(schemas: list[Object], place: _Place) -> Object:
         return _either(members, "number" if "number" in types else types.pop()) | nullable
     if types == {"object"}:
         raise place.error(
-            f"it is a union of objects; give each one an optional field of its own, {_ESCAPE_HATCH}"
+            "it is a union of objects that nothing tells apart; give each a field such as "
+            f"`type: Literal['s3']`, {_ESCAPE_HATCH}"
         )
     raise place.error(
         f"it is a union of {' and '.join(sorted(types))}, and only int | str has a form there; "

@@ -24,6 +24,8 @@ from rayconcile.model.durations import write_duration
 
 SPELLINGS = "_rayconcile_spellings"
 """In an instance's `__dict__`: the key that a field was read under, where that is unusual."""
+UNKNOWN_FIELDS = "_rayconcile_unknown"
+"""In the `__dict__` of a model of the `kubernetes` package: what the class has no field for."""
 
 _WORD_BREAK = re.compile(r"(?<=[^_])_+([^_]|$)")
 _FOREIGN = "\0foreign"
@@ -48,6 +50,12 @@ def wire_name(name: str, field: FieldInfo) -> str:
     return next((alias for alias in aliases if isinstance(alias, str)), None) or camel_case(name)
 
 
+def key_on_wire(model: BaseModel, name: str) -> str:
+    """The key that this instance's field was read under, or else its `wire_name`."""
+    spelt: str | None = vars(model).get(SPELLINGS, {}).get(name)
+    return spelt or wire_name(name, type(model).model_fields[name])
+
+
 def to_wire(value: object) -> Any:
     """A JSON-ready copy. Fields of models and dataclasses become camelCase; dict keys stay."""
     return _convert(value, "")
@@ -69,8 +77,9 @@ def _convert(value: Any, path: str) -> Any:
         return codec.loads(codec.dumps(value))
     if isinstance(value, set | frozenset):
         return _ordered([_convert(item, path) for item in value])
-    if _is_client_model(value):
-        fields = ((key, getattr(value, name)) for name, key in value.attribute_map.items())
+    if is_client_class(type(value)):
+        known = ((key, getattr(value, name)) for name, key in value.attribute_map.items())
+        fields = (*known, *vars(value).get(UNKNOWN_FIELDS, {}).items())
         return {key: _convert(item, f"{path}.{key}") for key, item in fields if item is not None}
     if isinstance(value, BaseModel):
         return _respell(value, _dump(value, path), path)
@@ -128,9 +137,9 @@ def _at(path: str) -> str:
     return f" at {path.lstrip('.')}" if path else ""
 
 
-def _is_client_model(value: object) -> bool:
+def is_client_class(cls: object) -> bool:
     """Whether it is a model of the `kubernetes` package, told without the cost of importing it."""
-    return hasattr(type(value), "attribute_map") and hasattr(type(value), "openapi_types")
+    return hasattr(cls, "attribute_map") and hasattr(cls, "openapi_types")
 
 
 def _ordered(items: list[Any]) -> list[Any]:
@@ -178,7 +187,7 @@ def _respell(value: Any, dumped: Any, path: str) -> Any:
     """Rename the keys of pydantic's own dump, so that the author's serializers still apply."""
     if isinstance(value, RootModel):
         return _respell(value.root, dumped, path)
-    if dumped == _FOREIGN or _is_client_model(value):
+    if dumped == _FOREIGN or is_client_class(type(value)):
         return _convert(value, path)
     if isinstance(dumped, dict):
         if isinstance(value, BaseModel):

@@ -14,6 +14,7 @@ from typing import Any
 
 import orjson
 
+from rayconcile.errors import RayconcileError
 from rayconcile.kube.bodies import for_line_readers
 from rayconcile.kube.kinds import Object
 from rayconcile.kube.secrets import values_in
@@ -95,6 +96,12 @@ def log_failure(what: str, error: BaseException, controller: str, obj: Object) -
     trace = _formatted(_without_framework(error), about)
     where = {"controller": controller, "object": about.object, "trace": trace}
     logging.getLogger("rayconcile").error("%s", what, extra=where)
+
+
+def described(error: BaseException) -> str:
+    """With its type, unless its message says all."""
+    text = shown(error)
+    return text if isinstance(error, RayconcileError) else shown(f"{type(error).__name__}: {text}")
 
 
 def authors_traceback(error: BaseException) -> str:

@@ -19,7 +19,16 @@ from rayconcile.observe.snapshot import (
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PREFIXES = ("rayconcile_", "controller_runtime_", "workqueue_", "leader_election_", "certwatcher_")
-_VERDICTS = ("done", "requeue", "terminal", "error", "crashed", "cancelled", "unschedulable")
+_VERDICTS = (
+    "done",
+    "requeue",
+    "waiting",
+    "terminal",
+    "error",
+    "crashed",
+    "cancelled",
+    "unschedulable",
+)
 
 
 def exposition(replica: ReplicaSnapshot) -> bytes:
@@ -127,7 +136,8 @@ def _runs(series: _Series, one: ControllerSnapshot) -> None:
     runs = dict.fromkeys(_VERDICTS, 0) | counters.results
     errors = runs["error"] + runs["terminal"] + runs["crashed"]
     # controller-runtime's `requeue` is a backoff with no error, which does not exist here.
-    results = {"success": runs["done"], "error": errors, "requeue_after": runs["requeue"]}
+    later = runs["requeue"] + runs["waiting"]
+    results = {"success": runs["done"], "error": errors, "requeue_after": later}
     for result, count in (results | {"requeue": 0}).items():
         series.counter(f"{stem}reconcile", "Runs, by result.", count, result=result)
     series.counter(f"{stem}reconcile_errors", "Runs that failed.", errors)

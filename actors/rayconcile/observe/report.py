@@ -56,6 +56,12 @@ def replica_report(replica: ReplicaSnapshot) -> RenderableType:
         ((obj.object, obj.controller, _next(obj), _text(obj.error, "red")) for obj in failing),
         sum(one.failing_count for one in controllers) - len(failing),
     )
+    waiting = [obj for one in controllers for obj in one.waiting]
+    parts += _section(
+        ("WAITING", "CONTROLLER", "FOR"),
+        ((obj.object, obj.controller, _text(obj.waits_for)) for obj in waiting),
+        sum(one.waiting_count for one in controllers) - len(waiting),
+    )
     held = [obj for one in controllers for obj in one.held_back]
     parts += _section(
         ("HELD BACK", "CONTROLLER", "WHY"),
@@ -76,6 +82,7 @@ def object_report(objects: Sequence[ObjectSnapshot]) -> RenderableType:
                     f"because: {obj.last_run_reason}" if obj.last_run_reason else "never"
                 ),
                 "Skipped": _text(obj.skipped, "yellow"),
+                "Waits for": _text(obj.waits_for),
                 "Held back": _text(obj.held_back, "yellow"),
                 "Last error": _text(obj.error + times, "red"),
                 "Next run": Text(_next(obj)),
@@ -197,6 +204,8 @@ def _watch(watch: WatchSnapshot) -> Sequence[object]:
     name.append(f" ({watch.selector})" if watch.selector else "", "dim")
     if watch.problem:
         health = _text(watch.problem, "red")
+    elif watch.unserved:
+        health = Text("optional, and not served", "dim")
     elif watch.synced:
         health = Text.assemble(("ok", "green"), f", heard {_span(watch.age)} ago")
     else:

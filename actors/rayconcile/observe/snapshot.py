@@ -57,6 +57,8 @@ class ObjectSnapshot:
     """The member that has its shard."""
     held_back: str = ""
     """Which of its children were not pruned, and why."""
+    waits_for: str = ""
+    """The message of the `Waiting` that ended its last run."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,9 @@ class ControllerSnapshot:
     held_back_count: int = 0
     held_back: list[ObjectSnapshot] = field(default_factory=list)
     """The first few objects with children that were not pruned."""
+    waiting_count: int = 0
+    waiting: list[ObjectSnapshot] = field(default_factory=list)
+    """The first few objects whose last run raised `Waiting`."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,8 @@ class WatchSnapshot:
     """Seconds since the server was last heard on it."""
     faults: list[str] = field(default_factory=list)
     """Objects that it could not store or judge, each with the cause."""
+    unserved: bool = False
+    """Its kind is optional, and the cluster lacks it."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,9 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from rayconcile.api.context import Backend
+from rayconcile.api.context.backend import Backend
+from rayconcile.api.context.buffer import Buffer, RecordedEvent
+from rayconcile.api.context.manifests import ApplyOptions
 from rayconcile.api.plan import ControllerSpec, Plan
 from rayconcile.api.references import index_named
 from rayconcile.children.claims import hide_claims
@@ -18,9 +20,10 @@ from rayconcile.kube import codec
 from rayconcile.kube.client import JSON_PATCH, MERGE_PATCH
 from rayconcile.kube.kinds import Endpoint, Kind, Object, segment
 from rayconcile.kube.subresources import not_served, request_for
-from rayconcile.model.resource import InvalidObjectError, KindLike, kind_of
+from rayconcile.model.resource import InvalidObjectError, KindLike, kind_of, read_as
 from rayconcile.observe.logs import Subject
 from rayconcile.reconcile.child_requests import ChildRequests
+from rayconcile.reconcile.events import post_events
 from rayconcile.reconcile.patches import guard
 from rayconcile.reconcile.primary import Primary
 from rayconcile.reconcile.run import Run
@@ -51,22 +54,30 @@ class Process(Protocol):
 
 class LiveBackend(Backend):
     def __init__(
-        self, process: Process, run: Run, primary: Primary, writer: Writer, subject: Subject
+        self,
+        process: Process,
+        run: Run,
+        primary: Primary,
+        writer: Writer,
+        subject: Subject,
+        buffer: Buffer,
     ) -> None:
         self._primary, self._writer, self._subject = primary, writer, subject
         self._client, self._home, self._reads = writer.client, process.home, process.reads
-        self._plan = process.plan
+        self._plan, self._spec, self._unserved = process.plan, process.spec, run.unserved
         self._nearby = primary.key.namespace or process.plan.settings.namespace
         self._requests = ChildRequests(
             primary,
             writer,
             subject,
             process.plan,
-            process.spec.owns,
+            [kind for kind in process.spec.owns if kind not in run.unserved],
             run.children,
             process.home.read_children,
         )
-        self.children = Children(self._requests, process.managers, primary.obj, run.fingerprints)
+        self.children = Children(
+            self._requests, process.managers, primary.obj, buffer, run.fingerprints
+        )
 
     def check(self) -> None:
         self._writer.ticket.check()
@@ -82,6 +93,8 @@ class LiveBackend(Backend):
         cached: bool,
         subresource: str | None = None,
     ) -> Any:
+        if kind_of(kind) in self._unserved:
+            return None
         place, path = await self._locate(kind, name, namespace, subresource)
         self.children.note_read(place)
         if subresource == "log":
@@ -106,7 +119,8 @@ class LiveBackend(Backend):
         cached: bool,
         index: tuple[str, str] | None = None,
     ) -> builtins.list[Any]:
-        target = kind_of(kind)
+        if (target := kind_of(kind)) in self._unserved:
+            return []
         namespace = None if namespace == "*" else namespace or self._nearby
         spec = index and index_named(self._plan.indexes, target, index[0])
         read = CacheRead(target, namespace, None, label_selector, index=index)
@@ -127,7 +141,7 @@ class LiveBackend(Backend):
             found = [obj for obj in found if spec.files(obj, index[1])]
         return [self._typed(kind, obj) for obj in found]
 
-    async def apply(self, obj: Object, owned: bool, manager: str | None, adopting: bool) -> Object:
+    async def apply(self, obj: Object, options: ApplyOptions) -> Object:
         endpoint = await self._place(obj)
         if not endpoint.stored:
             raise ConfigError(f"the API server keeps no {obj['kind']}; send it with ctx.create")
@@ -137,8 +151,8 @@ class LiveBackend(Backend):
             obj.pop("status", None)
         meta = obj["metadata"]
         if endpoint.path(meta.get("namespace"), meta["name"]) == self._primary.path:
-            owned, meta["uid"] = False, self._primary.key.uid
-        return self._plain(await self.children.apply(obj, owned, manager, adopting))
+            options, meta["uid"] = replace(options, owned=False), self._primary.key.uid
+        return self._plain(await self.children.apply(obj, options))
 
     async def create(self, obj: Object, owned: bool, subresource: str | None) -> Object:
         if subresource is None:
@@ -200,6 +214,8 @@ class LiveBackend(Backend):
         }
 
     async def delete(self, kind: KindLike, name: str, namespace: str | None) -> bool:
+        if kind_of(kind) in self._unserved:
+            return False
         _, path = await self._locate(kind, name, namespace)
         options: Object = {"propagationPolicy": "Background"}
         if path == self._primary.path:
@@ -211,6 +227,24 @@ class LiveBackend(Backend):
                 return False
             raise
         return True
+
+    async def delete_children(self, kind: KindLike, name: str | None) -> None:
+        if (target := kind_of(kind)) not in self._unserved:
+            await self.children.delete_all(target, name)
+
+    async def serves(self, kind: Kind) -> bool:
+        if kind in self._spec.optional:
+            return kind not in self._unserved
+        try:
+            await self._client.endpoint(kind, fresh=True)
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return False
+        return True
+
+    async def post_events(self, events: builtins.list[RecordedEvent]) -> None:
+        await post_events(self._writer, self._primary.obj, events, self._subject.scrub)
 
     async def write_status(self, fields: Object, conditions: dict[str, Object]) -> None:
         await self._primary.write_status(fields, conditions)
@@ -281,10 +315,9 @@ class LiveBackend(Backend):
 
     def _typed(self, kind: KindLike, obj: Object) -> Any:
         plain = self._plain(obj)
-        if not isinstance(kind, type):
-            return plain
         try:
-            return kind.from_wire(plain)
+            return read_as(kind, plain)
         except InvalidObjectError as error:
             # Not terminal: it is another object, whose repair may wake nobody.
-            raise RayconcileError(f"{kind.__name__} {plain['metadata']['name']}: {error}") from None
+            what = f"{kind_of(kind).name} {plain['metadata']['name']}"
+            raise RayconcileError(f"{what}: {error}") from None

@@ -10,10 +10,12 @@ from rayconcile.errors import ApiError
 from rayconcile.kube import codec
 from rayconcile.kube.client import APPLY_PATCH, MERGE_PATCH
 from rayconcile.kube.kinds import Kind, Object
-from rayconcile.kube.ownership import controller_of, controller_reference
+from rayconcile.kube.ownership import OWNER_LABEL, controller_of, controller_reference
 from rayconcile.observe.logs import Subject
 from rayconcile.reconcile.primary import Primary
 from rayconcile.reconcile.writer import Writer
+from rayconcile.watch.feed import Query
+from rayconcile.watch.reflector import METADATA_LIST
 from rayconcile.watch.written import Written
 
 AskForCopies: TypeAlias = Callable[[Mapping[Place, Sequence[Written]]], Awaitable[Copies]]
@@ -81,13 +83,48 @@ class ChildRequests:
         path = (await self._client.endpoint(Kind.of(body))).path(body["metadata"].get("namespace"))
         return await self._send("POST", path, body, {"fieldManager": manager})
 
+    async def list_children(self, kind: Kind, name: str | None) -> Iterable[Object]:
+        endpoint, (home, _, uid) = await self._client.endpoint(kind), self._primary.key
+        scopes: list[str | None] = self._scopes(kind) if endpoint.namespaced else [None]
+        # Outside its owner's namespace, a child has a label in place of a reference.
+        lists: dict[str | None, str | None]
+        lists = dict.fromkeys(scopes, f"{OWNER_LABEL}={uid}" if home else None)
+        if home and endpoint.namespaced:
+            lists[home] = None
+        head, found = {"apiVersion": kind.api_version, "kind": kind.name}, dict[str, Object]()
+        for scope, labels in lists.items():
+            params = Query(kind, scope, labels, name and f"metadata.name={name}").params
+            async for page in self._client.pages(endpoint.path(scope), params, METADATA_LIST):
+                found |= {one["metadata"]["uid"]: one | head for one in page["items"] or ()}
+        return found.values()
+
+    def _scopes(self, kind: Kind) -> list[str | None]:
+        """The namespaces in which the operator may have made one. `None` is all."""
+        allowed = (
+            one.namespace
+            for one in self._plan.permissions
+            if one.kind == kind and one.namespace and "list" in one.verbs
+        )
+        named = self._plan.settings.named_namespaces
+        return [*named, *allowed] if named else [None]
+
+    async def check_create(self, body: Object, manager: str) -> None:
+        path = (await self._client.endpoint(Kind.of(body))).path(body["metadata"].get("namespace"))
+        try:
+            await self._send("POST", path, body, {"fieldManager": manager, "dryRun": "All"})
+        except ApiError as error:
+            # The server looks for a namesake last, after validation and admission.
+            if error.reason != "AlreadyExists":
+                raise
+
     async def edit(self, live: Object, metadata: Object) -> Object:
         patch = {"metadata": {**metadata, "resourceVersion": live["metadata"]["resourceVersion"]}}
         return await self._if_unchanged("PATCH", live, patch, MERGE_PATCH)
 
-    async def delete(self, live: Object) -> None:
+    async def delete(self, live: Object, foreground: bool = False) -> None:
         same = {name: live["metadata"][name] for name in ("uid", "resourceVersion")}
-        options = {"propagationPolicy": "Background", "preconditions": same}
+        policy = "Foreground" if foreground else "Background"
+        options = {"propagationPolicy": policy, "preconditions": same}
         await self._if_unchanged("DELETE", live, options)
 
     async def owner_is_as_shown(self) -> bool:

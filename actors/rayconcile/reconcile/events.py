@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rayconcile.api.context import RecordedEvent
+from rayconcile.api.context.buffer import MOST_EVENTS, RecordedEvent, within_limit
 from rayconcile.errors import ApiError
 from rayconcile.kube.client import MERGE_PATCH
 from rayconcile.kube.kinds import Endpoint, Kind, Object
@@ -45,6 +45,24 @@ class FailureLimiter:
             return 0
         self._streaks.put(uid, _Streak(min(2 * streak.gap, _LONGEST_GAP), now + streak.gap))
         return streak.unposted
+
+
+async def post_events(
+    writer: Writer, obj: Object, events: list[RecordedEvent], scrub: Callable[[str], str]
+) -> None:
+    """Empties `events`. If it is cancelled, those that were not posted remain."""
+    counts = within_limit(events)
+    if dropped := len(events) - sum(counts.values()):
+        log.warning(
+            "a run posts at most %d distinct Events at once; %d were dropped", MOST_EVENTS, dropped
+        )
+    for event, count in counts.items():
+        shown = RecordedEvent(scrub(event.reason), scrub(event.message), event.warning)
+        # The rest would fail alike, each holding the object for as long.
+        if not await post_event(writer, obj, shown, count):
+            break
+        events[:] = [one for one in events if one != event and one in counts]
+    events.clear()
 
 
 async def post_event(

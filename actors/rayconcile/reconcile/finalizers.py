@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection, Mapping
 
-from rayconcile.api.context import Buffer, RecordedEvent
+from rayconcile.api.context.buffer import Buffer, RecordedEvent
 from rayconcile.api.plan import ControllerSpec, Plan
 from rayconcile.errors import ApiError, RayconcileError
 from rayconcile.kube.client import Client

@@ -12,8 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
 from rayconcile.api.context import BlockingContext, Context
+from rayconcile.api.context.buffer import Buffer
 from rayconcile.api.controller import Method
 from rayconcile.api.plan import ControllerSpec, Handler
+from rayconcile.api.results import Result, checked_result, waiting_in
 from rayconcile.reconcile.meter import current_meter
 from rayconcile.reconcile.run import Purpose
 
@@ -62,7 +64,19 @@ class Handlers:
         assert self._reconcile is not None
         return self._reconcile
 
-    async def call(self, handler: Handler, obj: Any, context: Context) -> Any:
+    async def call(self, handler: Handler, obj: Any, context: Context, buffer: Buffer) -> Result:
+        try:
+            returned = await self._call(handler, obj, context)
+        except BaseException as error:
+            if (returned := waiting_in(error)) is None:
+                # A forgotten await usually surfaces as some other error, and is the cause.
+                if isinstance(error, Exception):
+                    buffer.check_awaited()
+                raise
+        buffer.check_awaited()
+        return checked_result(returned)
+
+    async def _call(self, handler: Handler, obj: Any, context: Context) -> object:
         if (known := self._async.get(id(handler))) is None:
             known = self._async[id(handler)] = is_async(handler)
         if isinstance(handler, Method):

@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rayconcile.api.context import MOST_EVENTS, Buffer, Context, RecordedEvent
+from rayconcile.api.conditions import condition
+from rayconcile.api.context import Context
+from rayconcile.api.context.buffer import Buffer, RecordedEvent
 from rayconcile.api.plan import ControllerSpec, Handler, Plan
-from rayconcile.api.results import Requeue
+from rayconcile.api.results import FAILED, Requeue, Result, Waiting
 from rayconcile.api.tracking import RayWork, Tracker
 from rayconcile.children.claims import hide_claims
 from rayconcile.children.managers import Managers
@@ -19,13 +22,14 @@ from rayconcile.kube.client import Client
 from rayconcile.kube.discovery import is_served_in_any_version
 from rayconcile.kube.kinds import Endpoint
 from rayconcile.model.resource import InvalidObjectError
-from rayconcile.observe.logs import RunLog, Subject, authors_traceback, shown, subject
+from rayconcile.observe.logs import RunLog, Subject, authors_traceback, described, subject
 from rayconcile.reconcile.backend import Home, LiveBackend
-from rayconcile.reconcile.events import NAMESPACE_CLOSED, FailureLimiter, post_event
+from rayconcile.reconcile.events import NAMESPACE_CLOSED, FailureLimiter, post_event, post_events
 from rayconcile.reconcile.expiring import Expiring
 from rayconcile.reconcile.finalizers import KEPT, Finalizers
 from rayconcile.reconcile.handlers import Handlers
 from rayconcile.reconcile.lifespan import Lifespan
+from rayconcile.reconcile.polling import POLL, next_look
 from rayconcile.reconcile.primary import Primary
 from rayconcile.reconcile.run import Outcome, Run
 from rayconcile.reconcile.shared_reads import SharedReads
@@ -37,6 +41,7 @@ from rayconcile.watch.written import WriteLog
 _WORK_ENDS = 5.0
 """The longest that tracked work holds its object after the run. Ray may not answer for minutes."""
 _PRUNE_AGAIN = 1.0
+_LONGEST_WAIT_MESSAGE = 1000
 log = logging.getLogger("rayconcile")
 
 
@@ -103,18 +108,21 @@ class _Lifecycle:
     async def run(self) -> Outcome:
         try:
             result = await self._act()
-            await self._buffer.flush_status(self._backend)
-            if self._reconciled and self._spec.prune:
+            if self._reconciled and self._spec.prune and not isinstance(result, Waiting):
                 result = await self._prune(result)
+            if self._keeps_ready and (result or self._reconciled):
+                self._buffer.ready_after(result, self._subject.scrub)
+            await self._buffer.flush_status(self._backend.write_status)
             log.debug("%s ended", self._run.purpose)
-            verdict = Outcome(self._run.id, "requeue", result.after) if result else None
-            outcome = verdict or Outcome(self._run.id, "done")
+            outcome = await self._outcome_of(result)
         except BaseException as error:
             outcome = self._judge(error)
         if not self._began:
             return outcome
         if outcome.verdict != "cancelled" and (outcome.error or self._buffer.events):
             outcome = await self._wind_up(outcome)
+        if outcome.verdict == "cancelled" and self._buffer.events:
+            await self._post_parting_events()
         primary, refused = self._primary, self._ticket.refused_writes
         return replace(
             outcome,
@@ -126,13 +134,34 @@ class _Lifecycle:
             held_back=self._held_back,
         )
 
-    async def _act(self) -> Requeue | None:
+    @property
+    def _keeps_ready(self) -> bool:
+        """An object that has left the selector may be another installation's by now."""
+        return self._spec.ready_condition and self._run.purpose in ("reconcile", "finalize")
+
+    async def _outcome_of(self, result: Result) -> Outcome:
+        run, runner = self._run, self._runner
+        if result is None:
+            return Outcome(run.id, "done")
+        if isinstance(result, Requeue):
+            return Outcome(run.id, "requeue", result.after)
+        message = self._subject.scrub(result.message) or result.reason
+        if result.reason == FAILED:
+            await self._post_failure(FAILED, message)
+        after = next_look(result, self._obj, self._spec, runner.plan.settings)
+        if run.purpose == "depart" and math.isinf(after):
+            after = POLL
+        return Outcome(run.id, "waiting", after, waits_for=message[:_LONGEST_WAIT_MESSAGE])
+
+    async def _act(self) -> Result:
         runner = self._runner
         self._ticket.check()
         endpoint, served = await self._endpoint()
         self._primary = primary = Primary(self._obj, endpoint, self._writer, runner.settled_status)
         primary.gone = not served
-        self._backend = LiveBackend(runner, self._run, primary, self._writer, self._subject)
+        self._backend = LiveBackend(
+            runner, self._run, primary, self._writer, self._subject, self._buffer
+        )
         self._began = True
         if self._run.purpose == "depart":
             return await self._depart()
@@ -164,7 +193,7 @@ class _Lifecycle:
             return Endpoint(kind, "", namespaced, False), False
         return endpoint, endpoint.namespaced == namespaced or not departs
 
-    async def _reconcile(self) -> Requeue | None:
+    async def _reconcile(self) -> Result:
         primary, before = self._primary, self._primary.obj
         # Before the finalizer, so that an object that fails its model is never written.
         view = self._view()
@@ -175,8 +204,12 @@ class _Lifecycle:
         self._reconciled = True
         return await self._call([await self._runner.handlers.reconciler()], view)
 
-    async def _prune(self, result: Requeue | None) -> Requeue | None:
-        held = await self._backend.children.prune(self._buffer, requeued=result is not None)
+    async def _prune(self, result: Result) -> Result:
+        if not (unwanted := self._backend.children.unwanted()):
+            return result
+        # Status first: if the server refuses it, the run has failed, and deletes nothing.
+        await self._buffer.flush_status(self._backend.write_status)
+        held = await self._backend.children.prune(unwanted, requeued=result is not None)
         if held is None:
             return result
         self._held_back = self._subject.scrub(held.event.message)
@@ -186,17 +219,17 @@ class _Lifecycle:
         # A change of labels or annotations alone may wake nobody.
         return Requeue(_PRUNE_AGAIN) if held.retry else result
 
-    async def _finalize(self) -> Requeue | None:
+    async def _finalize(self) -> Result:
         finalizers = [] if self._primary.gone else self._spec.own_finalizers(self._primary.obj)
         hooks = [finalizer.handler for finalizer in finalizers]
         if again := await self._call(hooks, self._view(lenient=True)):
             return again
         # Status first: once the finalizer is off, the object may be gone.
-        await self._buffer.flush_status(self._backend)
+        await self._buffer.flush_status(self._backend.write_status)
         await self._runner.finalizers.release(self._primary)
         return None
 
-    async def _depart(self) -> Requeue | None:
+    async def _depart(self) -> Result:
         primary, run, finalizers = self._primary, self._run, self._runner.finalizers
         last = primary.obj
         if (finalizers.is_selective or run.unfinalized) and not primary.gone:
@@ -222,7 +255,7 @@ class _Lifecycle:
 
     async def _call(
         self, handlers: Sequence[Handler], view: Any, left_selector: bool = False
-    ) -> Requeue | None:
+    ) -> Result:
         run, ticket, timeout = self._run, self._ticket, self._spec.timeout
         where = {"controller": self._subject.controller, "object": self._subject.object}
         context = Context(
@@ -245,25 +278,14 @@ class _Lifecycle:
         try:
             for handler in handlers:
                 ticket.check()
-                try:
-                    result = await self._runner.handlers.call(handler, view, context)
-                except Exception:
-                    # A forgotten await usually surfaces as some other error, and is the cause.
-                    self._buffer.check_awaited()
-                    raise
-                self._buffer.check_awaited()
+                result = await self._runner.handlers.call(handler, view, context, self._buffer)
                 if ticket.task is not None and ticket.task.cancelling():
                     # A handler that cancelled its own task has yet to be told.
                     await asyncio.sleep(0)
                 if ticket.stopped is not None:
                     raise RunCancelled(ticket.stopped)
-                if isinstance(result, Requeue):
-                    return result
                 if result is not None:
-                    raise RayconcileError(
-                        f"the handler returned {type(result).__name__}; return None or "
-                        "Requeue(...), and set status with ctx.set_status"
-                    )
+                    return result
             return None
         finally:
             if timer is not None:
@@ -285,7 +307,7 @@ class _Lifecycle:
         if ticket.stopped is not None:
             log.info("cancelled: %s", ticket.stopped)
             return Outcome(run_id, "cancelled")
-        text = _described(error)
+        text = described(error)
         if isinstance(error, TerminalError):
             reason = "InvalidObject" if isinstance(error, InvalidObjectError) else "ReconcileFailed"
             self._buffer.events.insert(0, RecordedEvent(reason, text, warning=True))
@@ -302,44 +324,49 @@ class _Lifecycle:
 
     async def _wind_up(self, outcome: Outcome) -> Outcome:
         """Send what is still buffered. A failed run's status is written too."""
+        reason = "FinalizerFailed" if self._run.purpose == "finalize" else "ReconcileFailed"
+        reason = "FinalizerKept" if outcome.error.startswith(KEPT) else reason
         try:
-            try:
-                await self._buffer.flush_status(self._backend)
-            except RayconcileError as error:
-                if _described(error) != outcome.error:
-                    log.error("the status was not written: %s", error)
-                outcome = replace(
-                    outcome, verdict="error", error=outcome.error or _described(error)
-                )
-            await self._post_events(outcome)
+            outcome = await self._write_last_status(outcome, reason)
+            hopeless = self._primary.gone or NAMESPACE_CLOSED in outcome.error
+            # A handler may record the error as a Warning of its own before it raises.
+            warnings = {event.message for event in self._buffer.events if event.warning}
+            told = warnings & {outcome.error, outcome.error.partition(": ")[2]}
+            if outcome.verdict == "error" and not hopeless and not told:
+                await self._post_failure(reason, outcome.error)
+            await self._buffer.flush_events(self._backend.post_events)
         except BaseException as error:
             return self._judge(error)
         return outcome
 
-    async def _post_events(self, outcome: Outcome) -> None:
-        obj, scrub = self._primary.obj, self._subject.scrub
-        hopeless = self._primary.gone or NAMESPACE_CLOSED in outcome.error
-        # A handler may record the error as a Warning of its own before it raises.
-        warnings = (event.message for event in self._buffer.events if event.warning)
-        told = any(text in (outcome.error, outcome.error.partition(": ")[2]) for text in warnings)
-        failed = outcome.verdict == "error" and not hopeless and not told
-        if failed and (count := self._runner.failures.count(self._primary.key.uid)):
-            reason = "FinalizerFailed" if self._run.purpose == "finalize" else "ReconcileFailed"
-            reason = "FinalizerKept" if outcome.error.startswith(KEPT) else reason
-            failure = RecordedEvent(reason, outcome.error, warning=True)
-            await post_event(self._writer, obj, failure, count, f"{self._spec.name} {reason}")
-        events = self._buffer.events_to_post()
-        if dropped := len(self._buffer.events) - sum(events.values()):
-            log.warning(
-                "a run posts at most %d distinct Events; %d were dropped", MOST_EVENTS, dropped
-            )
-        for event, count in events.items():
-            event = RecordedEvent(scrub(event.reason), scrub(event.message), event.warning)
-            # The rest would fail alike, each holding the object for as long.
-            if not await post_event(self._writer, obj, event, count):
-                return
+    async def _write_last_status(self, outcome: Outcome, reason: str) -> Outcome:
+        buffer, write = self._buffer, self._backend.write_status
+        unready = self._keeps_ready and outcome.error
+        if unready:
+            buffer.ready_after_error(reason, outcome.error)
+        try:
+            await buffer.flush_status(write)
+        except RayconcileError as error:
+            if described(error) != outcome.error:
+                log.error("the status was not written: %s", error)
+            outcome = replace(outcome, verdict="error", error=outcome.error or described(error))
+            # `Ready` must not stay true because the server refuses the rest of the status.
+            if unready and buffer.status:
+                with contextlib.suppress(RayconcileError):
+                    await write({}, {"Ready": condition("Ready", False, reason, outcome.error)})
+        return outcome
 
+    async def _post_failure(self, reason: str, message: str) -> None:
+        if count := self._runner.failures.count(self._primary.key.uid):
+            event, series = RecordedEvent(reason, message, True), f"{self._spec.name} {reason}"
+            await post_event(self._writer, self._primary.obj, event, count, series)
 
-def _described(error: BaseException) -> str:
-    text = shown(error)
-    return text if isinstance(error, RayconcileError) else shown(f"{type(error).__name__}: {text}")
+    async def _post_parting_events(self) -> None:
+        """They must not make the run outlast `cancel_grace`, or it would be abandoned."""
+        writer, events = replace(self._writer, parting=True), self._buffer.events
+        try:
+            async with asyncio.timeout(self._runner.plan.settings.cancel_grace / 2):
+                await post_events(writer, self._primary.obj, events, self._subject.scrub)
+        except BaseException as error:
+            cause = str(error) or "no time was left"
+            log.info("%d Events of the cancelled run were not posted: %s", len(events), cause)

@@ -90,7 +90,11 @@ class Primary:
     async def is_as_shown(self) -> bool:
         """Whether the server's object still asks for what the handler saw."""
         live = await self._writer.client.find(self.path)
-        if live is None or key_of(live) != self.key or "deletionTimestamp" in live["metadata"]:
+        if live is None or key_of(live) != self.key:
+            return False
+        if live["metadata"].get("deletionTimestamp") and not self._shown["metadata"].get(
+            "deletionTimestamp"
+        ):
             return False
         return codec.same(_asked_for(live, self._edited), _asked_for(self._shown, self._edited))
 

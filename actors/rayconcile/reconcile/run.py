@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 from rayconcile.api.context import EventType
 from rayconcile.children.copies import Copies
+from rayconcile.kube.kinds import Kind
 from rayconcile.watch.store import Record
 from rayconcile.watch.written import Written
 
@@ -14,7 +15,7 @@ Purpose: TypeAlias = Literal["reconcile", "attach", "finalize", "depart"]
 """
 
 Verdict: TypeAlias = Literal[
-    "done", "requeue", "terminal", "error", "crashed", "cancelled", "unschedulable"
+    "done", "requeue", "waiting", "terminal", "error", "crashed", "cancelled", "unschedulable"
 ]
 
 
@@ -40,6 +41,8 @@ class Run:
     """Those of its object's last `Outcome`."""
     unfinalized: bool = False
     """The object seems to have been deleted with its finalizer still on it."""
+    unserved: frozenset[Kind] = frozenset()
+    """The optional kinds that the cluster lacks."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Outcome:
     run_id: int
     verdict: Verdict
     after: float = 0.0
-    """For a requeue, its delay. For an error, the least delay that the server asked for."""
+    """The delay of a requeue or a wait. For an error, the least that the server asked for."""
     error: str = ""
     written: Record | None = None
     """The object after the run's last write to it."""
@@ -63,3 +66,4 @@ class Outcome:
     """Of applies that change nothing, though the server spells their values differently."""
     held_back: str = ""
     """Which children were not pruned, and why."""
+    waits_for: str = ""

@@ -45,7 +45,7 @@ class Ticket:
         self._authority = authority
         self._timing = timing
         self._patient = patient
-        self._interrupt_owed = False
+        self._interrupt_owed = self._overruled = False
 
     def stop(self, reason: str, *, timed_out: bool = False) -> None:
         """Refuse its writes from now on. `interrupt`, on the loop, then wakes the run."""
@@ -90,6 +90,20 @@ class Ticket:
             self.check()
         except RunCancelled as reason:
             raise self.refuse(str(reason)) from None
+        return self._permit()
+
+    def parting_permit(self) -> Permit:
+        """For the Events of a run that was stopped, and whose term goes on."""
+        lost = self._overruled or self.stopped in (DEPOSED, LAPSED) or self.abandoned
+        if lost or not self._authority.left(self.term):
+            raise RunCancelled(self.stopped or DEPOSED)
+        return self._permit()
+
+    def overrule(self) -> RunCancelled:
+        self._overruled = True
+        return self.refuse("the API server knows a newer term")
+
+    def _permit(self) -> Permit:
         seconds = self._authority.left(self.term) + self._timing.write_margin
         timeout = seconds - self._timing.drift
         return Permit(timeout, self.term.headers, lambda: self._sending(seconds))

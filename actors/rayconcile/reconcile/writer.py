@@ -23,6 +23,8 @@ class Writer:
     ticket: Ticket
     field_manager: str
     log: WriteLog
+    parting: bool = False
+    """Whether it writes for a run that was cancelled, as far as the term allows."""
 
     async def write(
         self, method: str, path: str, body: Any, content_type: str = JSON, **params: str
@@ -30,17 +32,19 @@ class Writer:
         sent: Params = (
             params if method == "DELETE" else {"fieldManager": self.field_manager, **params}
         )
+        permit = self.ticket.parting_permit if self.parting else self.ticket.permit
         try:
             answer = await self.client.write(
-                method, path, body, self.ticket.permit, params=sent, content_type=content_type
+                method, path, body, permit, params=sent, content_type=content_type
             )
         except ApiError as error:
             if REFUSAL in error.message:
-                raise self.ticket.refuse("the API server knows a newer term") from None
+                raise self.ticket.overrule() from None
             if _SECRETS.match(path):
                 # In place: a new error would keep this one as its context.
                 error.message = without_echoes(error.message, values_in(body), path.split("/"))
                 error.args = (error.status, error.reason, error.message, error.retry_after)
             raise
-        self.log.note(answer, deleting=method == "DELETE")
+        if "dryRun" not in params:
+            self.log.note(answer, deleting=method == "DELETE")
         return answer

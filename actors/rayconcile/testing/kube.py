@@ -9,7 +9,7 @@ import os
 import ssl
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 from urllib.parse import urlencode
 
 import urllib3
@@ -18,9 +18,8 @@ from rayconcile.errors import ApiError, ConfigError
 from rayconcile.kube import codec
 from rayconcile.kube.bodies import encode
 from rayconcile.kube.kinds import Endpoint, Kind, Object
+from rayconcile.model.resource import KindLike, kind_of, whole_wire
 from rayconcile.testing.wait import wait_for
-
-KindLike: TypeAlias = str | Kind | type
 
 USER_AGENT = "kube-test-client"
 
@@ -162,7 +161,7 @@ class Kube:
         return self.list("v1/Event", namespace, field_selector=selector)
 
     def endpoint(self, kind: KindLike) -> Endpoint:
-        kind = _parse(kind)
+        kind = kind_of(kind)
         if endpoint := self._endpoints.get(kind) or self._discover(kind):
             return endpoint
         raise ApiError(404, "NotFound", f"the API server does not serve {kind}; apply its CRD")
@@ -207,15 +206,8 @@ class Kube:
         wait_for(served, message=f"the API server to serve {kind}")
 
 
-def _parse(kind: KindLike) -> Kind:
-    found = Kind.parse(kind) if isinstance(kind, str) else getattr(kind, "__kind__", kind)
-    if not isinstance(found, Kind):
-        raise ConfigError(f"{kind!r} is not a kind; give a Resource class or a string: 'v1/Secret'")
-    return found
-
-
 def _to_wire(obj: Any) -> Object:
-    wire = obj.to_wire() if hasattr(obj, "to_wire") else obj
+    wire = obj if isinstance(obj, Mapping) else whole_wire(obj)
     if not isinstance(wire, Mapping) or not wire.get("apiVersion") or not wire.get("kind"):
         raise ConfigError(f"{obj!r:.100} is not a Kubernetes object; it needs apiVersion and kind")
     return dict(wire)

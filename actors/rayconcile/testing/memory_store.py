@@ -2,18 +2,20 @@
 
 import copy
 import uuid
+from collections import Counter
 from typing import NamedTuple
 
 from rayconcile.children.claims import claims_on, hide_claims
 from rayconcile.children.copies import Place
 from rayconcile.children.fields import held_by, is_apply, minus, name_of, owner_fields, union
-from rayconcile.deploy.catalog import built_in
-from rayconcile.errors import ConfigError
+from rayconcile.errors import ApiError, ConfigError
+from rayconcile.kube.built_in import built_in
 from rayconcile.kube.kinds import Kind, Object, segment
 from rayconcile.kube.ownership import controller_of
 from rayconcile.kube.secrets import as_stored
-from rayconcile.model.resource import KindLike, kind_of
+from rayconcile.model.resource import KindLike, kind_of, resource_in
 from rayconcile.testing.edits import changes, fields_in, overlaid, without
+from rayconcile.testing.server_checks import check_change
 
 
 class Address(NamedTuple):
@@ -39,14 +41,20 @@ class MemoryStore:
         self._unseen: dict[Address, Object] = {}
         """The rest of their metadata: managed fields, and the labels that claim a child."""
         self._cluster_scoped: set[Kind] = set()
+        self._specs: dict[Address, Object] = {}
+        """What each generation stands for. A test may have changed the stored object since."""
+        self.lives: Counter[Address] = Counter()
+        """How many children of that name were deleted. Each next one has a new UID."""
+        self.not_served: set[Kind] = set()
 
     def learn(self, kind: KindLike) -> Kind:
-        if isinstance(kind, type) and kind.__declaration__.scope == "Cluster":
+        if (model := resource_in(kind)) and model.__declaration__.scope == "Cluster":
             self._cluster_scoped.add(kind_of(kind))
         return kind_of(kind)
 
     def address(self, kind: KindLike, name: str, namespace: str | None) -> Address:
-        found = self.learn(kind)
+        if (found := self.learn(kind)) in self.not_served:
+            raise ApiError(404, "NotFound", f"the API server does not serve {found}")
         for step in (name, namespace or "default"):
             segment(step)
         endpoint = built_in(found)
@@ -70,14 +78,20 @@ class MemoryStore:
 
     def stamped(self, address: Address, obj: Object) -> Object:
         """With a UID that is the same each time, so that an owner is known again."""
-        uid = str(uuid.uuid5(uuid.NAMESPACE_URL, str(address)))
+        uid = str(uuid.uuid5(uuid.NAMESPACE_URL, str(address) + "+" * self.lives[address]))
         stamp = {"uid": uid, "resourceVersion": "1", "generation": 1}
         given = {name: value for name, value in obj["metadata"].items() if value}
         return copy.deepcopy({**obj, "metadata": stamp | given})
 
     def put(self, address: Address, obj: Object) -> Object:
-        self.objects[address] = self.stamped(address, as_stored(obj))
-        return copy.deepcopy(self.objects[address])
+        """A change of the spec raises the generation, unless the object brings another."""
+        stored, known = self.stamped(address, as_stored(obj)), self.objects.get(address)
+        spec = {name: value for name, value in stored.items() if name not in ("metadata", "status")}
+        last = known and known["metadata"].get("generation")
+        if last and obj["metadata"].get("generation") in (None, 0, last):
+            stored["metadata"]["generation"] = last + (spec != self._specs[address])
+        self.objects[address], self._specs[address] = stored, copy.deepcopy(spec)
+        return copy.deepcopy(stored)
 
     def add(self, address: Address, obj: Object) -> None:
         """Store what the test gives. A child among them is somebody else's work."""
@@ -106,6 +120,8 @@ class MemoryStore:
     def update(self, address: Address, obj: Object, manager: str) -> Object:
         """Store a create, or the `whole` object after a patch."""
         live, obj = self.whole(address) or {}, as_stored(obj)
+        if live:
+            check_change(live, obj)
         last, entries = _taken_over(live, obj, manager, applied=False)
         entry = _entry(obj, manager, "Update", union(last, fields_in(changes(live, obj))))
         return self.put_whole(address, _with_entries(obj, [*entries, entry]))
@@ -118,6 +134,8 @@ class MemoryStore:
             dropped = minus(dropped, held_by(entry))
         entries.append(_entry(obj, manager, "Apply", fields_in(obj)))
         after = overlaid(without(live, dropped), obj)
+        if live:
+            check_change(live, after)
         return self.put_whole(address, _with_entries(after, entries))
 
 

@@ -41,6 +41,13 @@ class RecordedChildren:
             raise ApiError(409, "AlreadyExists", f"{body['kind']} {address.name} already exists")
         return self._store.update(address, body, manager)
 
+    async def list_children(self, kind: Kind, name: str | None) -> Iterable[Object]:
+        found = self._store.objects.items()
+        return [obj for at, obj in found if at.place.kind == kind and name in (None, at.name)]
+
+    async def check_create(self, body: Object, manager: str) -> None:
+        """The manifest's fields were checked before its apply."""
+
     async def edit(self, live: Object, metadata: Object) -> Object:
         edited: Object = merge_patch(live, {"metadata": metadata})
         if not edited["metadata"].get("labels"):
@@ -48,8 +55,9 @@ class RecordedChildren:
         self._store.put_whole(Address.of(Place.of(live)), edited)
         return edited
 
-    async def delete(self, live: Object) -> None:
-        self._delete(Address.of(Place.of(live)))
+    async def delete(self, live: Object, foreground: bool = False) -> None:
+        self._delete(address := Address.of(Place.of(live)))
+        self._store.lives[address] += address not in self._store.objects
 
     async def has_controller(self, live: Object) -> bool:
         uid, _ = controller_of(live)

@@ -3,25 +3,29 @@
 import asyncio
 import contextlib
 import copy
-import inspect
 import logging
-from typing import Any, get_type_hints
+from collections.abc import Iterable
+from typing import Any
 
-from rayconcile.api.context import Buffer, Context, EventType, RecordedEvent
+from rayconcile.api.annotations import annotated_model
+from rayconcile.api.context import Context, EventType, RecordedEvent
+from rayconcile.api.context.buffer import Buffer
 from rayconcile.api.controller import Controller, Method, spec_of
 from rayconcile.api.plan import ControllerSpec, Handler
-from rayconcile.api.results import Requeue
+from rayconcile.api.results import FAILED, Result, Waiting
 from rayconcile.api.state import NO_STATE
 from rayconcile.api.tracking import Tracker
 from rayconcile.children.managers import Managers, manager_of
 from rayconcile.errors import ConfigError, RayconcileError
 from rayconcile.kube.kinds import Kind, Object
 from rayconcile.kube.ownership import adopt
-from rayconcile.model.resource import KindLike, Resource, kind_of
+from rayconcile.model.resource import KindLike, is_kind, kind_of
 from rayconcile.model.wire import to_wire
-from rayconcile.observe.logs import RunLog
+from rayconcile.observe.logs import RunLog, described
 from rayconcile.reconcile.handlers import Handlers
+from rayconcile.reconcile.primary import timestamp
 from rayconcile.testing.memory_store import Address, MemoryStore
+from rayconcile.testing.ready_status import ready_status
 from rayconcile.testing.recorded_work import RecordedWork
 from rayconcile.testing.recording_backend import RecordingBackend, Writes
 from rayconcile.validate.signatures import name_of
@@ -38,10 +42,11 @@ class Recorder(Writes):
 
     Objects last from one run to the next. `result`, `status`, `conditions`, `events`, `applied`,
     `created`, `patched`, `deleted`, `enqueued` and `tracked` describe the last run, even if it
-    raised. `state` becomes `ctx.state`; no lifespan runs.
+    raised. `state` becomes `ctx.state`; no lifespan runs. The cluster lacks the kinds in
+    `not_served`.
     """
 
-    result: Requeue | None
+    result: Result
     status: Object
     """The object's status after the run, with its keys as on the wire, less the conditions."""
     conditions: dict[str, Object]
@@ -49,10 +54,19 @@ class Recorder(Writes):
     events: list[RecordedEvent]
     tracked: list[Any]
 
-    def __init__(self, *existing: Any, namespace: str = "default", state: Any = None) -> None:
+    def __init__(
+        self,
+        *existing: Any,
+        namespace: str = "default",
+        state: Any = None,
+        not_served: Iterable[KindLike] = (),
+    ) -> None:
         self.state = NO_STATE if state is None else state
         self._namespace = namespace
         self._store = MemoryStore()
+        self._store.not_served.update(
+            map(kind_of, [not_served] if isinstance(not_served, str | type) else not_served)
+        )
         self._handlers: dict[Handler, Handlers] = {}
         self._controllers: dict[Kind, ControllerSpec] = {}
         self._managers: set[str] = set()
@@ -69,8 +83,19 @@ class Recorder(Writes):
 
     def get(self, kind: KindLike, name: str, namespace: str | None = None) -> Object | None:
         """The stored object itself: change it to play another controller, and run again."""
+        if kind_of(kind) in self._store.not_served:
+            return None
         address = self._store.address(kind, name, namespace or self._namespace)
         return self._store.objects.get(address)
+
+    def make_ready(self, kind: KindLike, name: str, namespace: str | None = None) -> None:
+        """Give an object the status that its controller would, once it works."""
+        if (obj := self.get(kind, name, namespace)) is None:
+            names = [at.name for at in self._store.objects if at.kind == str(kind_of(kind))]
+            known = ", ".join(names) or "none at all"
+            raise ConfigError(f"there is no {kind_of(kind).name} {name}; there is {known}")
+        if (status := ready_status(obj, timestamp())) is not None:
+            obj["status"] = status
 
     def run(
         self,
@@ -81,8 +106,8 @@ class Recorder(Writes):
         left_selector: bool = False,
         attempt: int = 1,
         term: int = 1,
-    ) -> Requeue | None:
-        """Call `handler(obj, ctx)`, and return or raise what it does."""
+    ) -> Result:
+        """Call `handler(obj, ctx)`, and return or raise what it does. A `Waiting` is returned."""
         with contextlib.suppress(RuntimeError):
             asyncio.get_running_loop()
             raise RayconcileError("an event loop is running; use `await recorder.run_async(...)`")
@@ -101,7 +126,7 @@ class Recorder(Writes):
         left_selector: bool = False,
         attempt: int = 1,
         term: int = 1,
-    ) -> Requeue | None:
+    ) -> Result:
         """`run`, for a test that is itself async."""
         self._reset()
         spec = _spec_for(handler, obj)
@@ -117,41 +142,46 @@ class Recorder(Writes):
         own = manager_of(_OPERATOR, last.name if last else "")
         self._managers.add(own)
         managers = Managers(_OPERATOR, own, frozenset(self._managers - {own}), alone=False)
-        backend = RecordingBackend(self._store, address, self, last or spec, managers)
-        buffer = Buffer()
+        buffer, controller = Buffer(), last or spec
+        backend = RecordingBackend(self._store, address, self, controller, managers, buffer)
         log = RunLog(logging.getLogger("rayconcile"), {"controller": spec.name})
         tracker = Tracker(RecordedWork(self.tracked))
         facts = (event, left_selector, attempt, term, self.state, tracker)
         context = Context(backend, buffer, spec.model, log, *facts)
         if spec.handler not in self._handlers:
             self._handlers[spec.handler] = Handlers(spec)
-        handlers = self._handlers[spec.handler]
+        handlers, reconciles = self._handlers[spec.handler], controller is spec
+        finalizes = handler in (one.handler for one in controller.finalizers)
+        keeps_ready = controller.ready_condition and (reconciles or finalizes)
         try:
             called = handler if isinstance(handler, Method) else await handlers.reconciler()
-            result: object = await handlers.call(called, view, context)
+            result = await handlers.call(called, view, context, buffer)
+            if isinstance(result, Waiting) and result.reason == FAILED:
+                buffer.events.insert(0, RecordedEvent(FAILED, result.message, warning=True))
+            elif spec.prune and not isinstance(result, Waiting):
+                await buffer.flush_status(backend.write_status)
+                held = await backend.children.prune(backend.children.unwanted(), bool(result))
+                buffer.events += [held.event] if held and held.warning else []
+            if keeps_ready and (result or reconciles):
+                buffer.ready_after(result)
+        except Exception as error:
+            if keeps_ready:
+                reason = "ReconcileFailed" if reconciles else "FinalizerFailed"
+                buffer.ready_after_error(reason, described(error))
+            raise
         finally:
             tracker.stop("the run has ended")
             await asyncio.gather(*map(asyncio.wrap_future, tracker.endings))
-            await buffer.flush_status(backend)
-            posted = buffer.events_to_post()
-            self.events = [one for one in buffer.events if one in posted]
-            self.status = copy.deepcopy(self._store.objects.get(address, {}).get("status") or {})
-            self.conditions = {}
-            for one in self.status.pop("conditions", ()):
-                self.conditions.setdefault(one.get("type"), one)
-            buffer.check_awaited()
-        if not (result is None or isinstance(result, Requeue)):
-            raise RayconcileError(
-                f"the handler returned {type(result).__name__}; return None or Requeue(...), "
-                "and set status with ctx.set_status"
-            )
-        if spec.prune:
-            buffer.events.clear()
-            held_back = await backend.children.prune(buffer, requeued=result is not None)
-            self.events += buffer.events
-            self.events += [held_back.event] if held_back and held_back.warning else []
+            await buffer.flush_events(backend.post_events)
+            await buffer.flush_status(backend.write_status)
+            self._note_status(address)
         self.result = result
         return self.result
+
+    def _note_status(self, address: Address) -> None:
+        self.status = copy.deepcopy(self._store.objects.get(address, {}).get("status") or {})
+        for one in self.status.pop("conditions", ()):
+            self.conditions.setdefault(one.get("type"), one)
 
     def _reset(self) -> None:
         super().__init__()
@@ -159,7 +189,7 @@ class Recorder(Writes):
         self.tracked = []
 
     def _read(self, obj: Any, kind: KindLike | None = None) -> tuple[Address, Object]:
-        if isinstance(obj, Resource):
+        if is_kind(type(obj)):
             kind = type(obj)
         wire = copy.deepcopy(to_wire(obj))
         if kind is not None and isinstance(wire, dict):
@@ -182,17 +212,8 @@ def _kind_in(wire: Any) -> Kind:
 def _spec_for(handler: Handler, obj: Any) -> ControllerSpec:
     if isinstance(handler, Controller):
         return spec_of(handler)
-    hook, code = (handler.func, handler.owner) if isinstance(handler, Method) else (handler,) * 2
-    model = type(obj) if isinstance(obj, Resource) else _annotated_model(hook)
+    code = handler.owner if isinstance(handler, Method) else handler
+    # A hook does not know its controller, so only its annotation says what it expects.
+    model = type(obj) if is_kind(type(obj)) else annotated_model(handler)
     kind = _kind_in(to_wire(obj)) if model is None else kind_of(model)
     return ControllerSpec(name_of(handler), kind, code, model)
-
-
-def _annotated_model(handler: Any) -> type[Resource] | None:
-    """A hook does not know its controller, so only its annotation says what it expects."""
-    function = getattr(handler, "reconcile", handler)
-    with contextlib.suppress(NameError, TypeError):
-        for hint in get_type_hints(inspect.unwrap(function)).values():
-            if isinstance(hint, type) and issubclass(hint, Resource):
-                return hint
-    return None

@@ -5,10 +5,12 @@ import copy
 import re
 import uuid
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rayconcile.api.context import Backend
+from rayconcile.api.context.backend import Backend
+from rayconcile.api.context.buffer import Buffer, RecordedEvent, within_limit
+from rayconcile.api.context.manifests import ApplyOptions
 from rayconcile.api.plan import ControllerSpec
 from rayconcile.api.references import index_named
 from rayconcile.children.claims import hide_claims
@@ -20,12 +22,13 @@ from rayconcile.kube.kinds import Kind, Object
 from rayconcile.kube.ownership import adopt
 from rayconcile.kube.selectors import LabelSelector, check_field_selector
 from rayconcile.kube.subresources import not_served, request_for
-from rayconcile.model.resource import KindLike, kind_of
+from rayconcile.model.resource import KindLike, kind_of, read_as, resource_in
 from rayconcile.reconcile.patches import status_patch
 from rayconcile.reconcile.primary import timestamp
 from rayconcile.testing.edits import json_patch, merge_patch
 from rayconcile.testing.memory_store import Address, MemoryStore
 from rayconcile.testing.recorded_children import RecordedChildren
+from rayconcile.testing.server_checks import check_fields, check_status
 
 _REVIEWS = ("authentication.k8s.io", "authorization.k8s.io")
 _SUBRESOURCES = {
@@ -44,6 +47,7 @@ class Writes:
     patched: list[tuple[str, str, Any]] = field(default_factory=list)
     deleted: list[tuple[str, str]] = field(default_factory=list)
     enqueued: list[str] = field(default_factory=list)
+    events: list[RecordedEvent] = field(default_factory=list)
 
 
 class RecordingBackend(Backend):
@@ -54,11 +58,13 @@ class RecordingBackend(Backend):
         writes: Writes,
         spec: ControllerSpec,
         managers: Managers,
+        buffer: Buffer,
     ) -> None:
         self._store, self._primary, self._writes = store, primary, writes
         self._owner, self._indexes = store.objects[primary], spec.indexes
         cluster = RecordedChildren(store, self._owner["metadata"]["uid"], spec.owns, self._delete)
-        self.children = Children(cluster, managers, self._owner)
+        self.children = Children(cluster, managers, self._owner, buffer)
+        self._model = resource_in(spec.model)
 
     def check(self) -> None:
         """A recorded run is never cancelled."""
@@ -74,6 +80,8 @@ class RecordingBackend(Backend):
         cached: bool,
         subresource: str | None = None,
     ) -> Any:
+        if not await self.serves(kind_of(kind)):
+            return None
         address = self._address(kind, name, namespace, subresource)
         self.children.note_read(address.place)
         if (found := self._store.objects.get(address)) is None:
@@ -102,14 +110,15 @@ class RecordingBackend(Backend):
             if index is None or (spec is not None and spec.files(obj, index[1]))
         ]
 
-    async def apply(self, obj: Object, owned: bool, manager: str | None, adopting: bool) -> Object:
+    async def apply(self, obj: Object, options: ApplyOptions) -> Object:
         if Kind.of(obj).group in _REVIEWS:
             raise ConfigError(f"the API server keeps no {obj['kind']}; send it with ctx.create")
         address = self._store.place(obj, self._primary.namespace)
         encode(obj)
-        owned = owned and address != self._primary
-        applied = await self.children.apply(obj, owned, manager, adopting)
-        if owned:
+        check_fields(Kind.of(obj), obj)
+        options = replace(options, owned=False) if address == self._primary else options
+        applied = await self.children.apply(obj, options)
+        if options.owned:
             adopt(obj, self._owner)
         self._writes.applied.append(obj)
         return _seen(applied)
@@ -118,7 +127,8 @@ class RecordingBackend(Backend):
         encode(obj)
         if subresource is not None:
             return await self._request(obj, subresource)
-        if (kind := Kind.of(obj)).group in _REVIEWS:
+        check_fields(kind := Kind.of(obj), obj)
+        if kind.group in _REVIEWS:
             self._writes.created.append(obj)
             verdict = "authenticated" if kind.name == "TokenReview" else "allowed"
             return copy.deepcopy(obj) | {"status": {verdict: False}}
@@ -166,6 +176,8 @@ class RecordingBackend(Backend):
         manager = self.children.manager_to_patch(address.place, subresource)
         seen = _scale_of(live) if subresource == "scale" else live
         after = merge_patch(seen, patch) if isinstance(patch, dict) else json_patch(seen, patch)
+        if isinstance(patch, dict) and subresource != "scale":
+            check_fields(kind_of(kind), patch)
         self._writes.patched.append((address.kind, name, patch))
         if subresource == "scale":
             scaled = merge_patch(live, {"spec": {"replicas": after["spec"].get("replicas", 0)}})
@@ -175,7 +187,19 @@ class RecordingBackend(Backend):
         return self._store.update(address, after, manager)
 
     async def delete(self, kind: KindLike, name: str, namespace: str | None) -> bool:
-        return self._delete(self._address(kind, name, namespace))
+        served = await self.serves(kind_of(kind))
+        return served and self._delete(self._address(kind, name, namespace))
+
+    async def delete_children(self, kind: KindLike, name: str | None) -> None:
+        await self.children.delete_all(kind_of(kind), name)
+
+    async def serves(self, kind: Kind) -> bool:
+        return kind not in self._store.not_served
+
+    async def post_events(self, events: builtins.list[RecordedEvent]) -> None:
+        posted = within_limit(events)
+        self._writes.events += (one for one in events if one in posted)
+        events.clear()
 
     def _delete(self, address: Address) -> bool:
         if (live := self._store.objects.get(address)) is None:
@@ -192,7 +216,10 @@ class RecordingBackend(Backend):
             generation = self._owner["metadata"]["generation"]
             patch = status_patch(live, fields, conditions, generation, timestamp())
             encode(patch)
-            self._store.put(self._primary, json_patch(live, patch))
+            after = json_patch(live, patch)
+            if self._model is not None:
+                check_status(self._model, live, after, fields)
+            self._store.put(self._primary, after)
 
     async def enqueue(self, name: str, namespace: str | None) -> bool:
         self._writes.enqueued.append(f"{namespace}/{name}" if namespace else name)
@@ -233,7 +260,7 @@ def _seen(obj: Object) -> Object:
 
 
 def _typed(kind: KindLike, obj: Object) -> Any:
-    return kind.from_wire(obj) if isinstance(kind, type) else copy.deepcopy(obj)
+    return read_as(kind, copy.deepcopy(obj))
 
 
 def _has_fields(obj: Object, selector: str) -> bool:

@@ -16,9 +16,9 @@ from rayconcile.deploy.crd import root_schema
 from rayconcile.errors import ConfigError, RayconcileError
 from rayconcile.kube.kinds import Object
 from rayconcile.kube.selectors import LabelSelector
-from rayconcile.model.resource import KindLike, Resource, kind_of
-from rayconcile.model.schema import PRESERVE, subschemas
+from rayconcile.model.resource import KindLike, Resource, kind_of, read_as, resource_in, whole_wire
 from rayconcile.model.wire import to_wire
+from rayconcile.testing.server_checks import dropped_fields
 from rayconcile.webhook.admission import Admitter
 from rayconcile.webhook.calls import Failure
 from rayconcile.webhook.conversion import Conversions
@@ -104,7 +104,7 @@ def admit(
 def convert(operator: Operator, obj: Any, to: KindLike) -> Any:
     """`obj` in another version, as the API server would get it: typed if `to` is a class."""
     converted = _converted(plan_of(operator), _wire(obj), to, type(obj))
-    return to.from_wire(converted) if isinstance(to, type) else converted
+    return read_as(to, converted)
 
 
 def check_round_trip(operator: Operator, *samples: Any) -> None:
@@ -158,11 +158,11 @@ class _Existing:
         for obj in self.objects:
             here = namespace in (None, obj["metadata"].get("namespace", namespace))
             if here and kind_in(obj) == kind_of(kind):
-                yield to_wire(obj)
+                yield whole_wire(obj)
 
 
 def _wire(obj: Any) -> Object:
-    wire = obj.to_wire() if isinstance(obj, Resource) else to_wire(obj)
+    wire = whole_wire(obj)
     if not (isinstance(wire, dict) and wire.get("apiVersion") and wire.get("kind")):
         raise ConfigError("give a Resource, or a dict with apiVersion and kind")
     return {"metadata": {}} | wire
@@ -172,9 +172,7 @@ def _converted(plan: Plan, obj: Object, to: KindLike, source: type = dict) -> Ob
     if kind_in(obj) == kind_of(to):
         return obj
     # A version that needs no converter is named by no declaration.
-    plan.defined = [
-        one for one in (to, source) if isinstance(one, type) and issubclass(one, Resource)
-    ]
+    plan.defined = list(filter(None, map(resource_in, (to, source))))
     try:
         # A sample that was never stored lacks defaults, though no apply has dropped them.
         refills = "uid" not in obj["metadata"]
@@ -216,15 +214,5 @@ def _unfit(model: type[Resource] | None, obj: Object) -> Iterator[str]:
     body = {key: value for key, value in obj.items() if key != "metadata"}
     version = model.__kind__.version
     yield from (
-        f"{path} is not in {version}, so it is dropped" for path in _pruned(body, schema, "")
+        f"{path} is not in {version}, so it is dropped" for path in dropped_fields(body, schema, "")
     )
-
-
-def _pruned(value: Any, schema: Object, path: str) -> Iterator[str]:
-    inner = subschemas(schema)
-    keys: Iterable[Any] = range(len(value)) if isinstance(value, list) else value
-    for key in keys if isinstance(value, dict | list) else ():
-        if known := inner.get(f".{key}") or inner.get("[*]"):
-            yield from _pruned(value[key], known, f"{path}/{key}")
-        elif not schema.get(PRESERVE):
-            yield f"{path}/{key}"

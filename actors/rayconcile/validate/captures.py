@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from rayconcile.api.controller import Controller
 from rayconcile.api.operator import Operator
 from rayconcile.api.plan import Plan
-from rayconcile.model.resource import Resource, kind_of
+from rayconcile.model.resource import Model, kind_of
 from rayconcile.validate.signatures import hooks_of, name_of, place_of
 
 Pickler: TypeAlias = Callable[[object], object]
@@ -44,7 +44,7 @@ def _authors_code(plan: Plan) -> Iterator[tuple[str, Any]]:
         yield f"the component {name_of(entry.component)}", entry.component
 
 
-def _models(plan: Plan) -> Iterator[type[Resource]]:
+def _models(plan: Plan) -> Iterator[Model]:
     for spec in plan.controllers:
         yield from filter(None, (spec.model, *(watch.model for watch in spec.watches)))
 

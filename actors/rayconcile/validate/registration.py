@@ -35,6 +35,7 @@ def validate_registrations(plan: Plan) -> None:
 def registration_gaps(plan: Plan) -> list[str]:
     """Each gap with its remedy. It builds no component, and calls none of the author's code."""
     gaps = [*_idle_parts(plan), *_repeated_names(plan), *signature_gaps(plan), *webhook_gaps(plan)]
+    gaps += _rival_conditions(plan)
     for entry in plan.registrations:
         gaps += (f"{_subject(entry)} {fault}" for fault in defects(entry))
         gaps += _unwanted(plan, entry)
@@ -74,6 +75,16 @@ def _repeated_names(plan: Plan) -> Iterator[str]:
             yield (
                 f"{place_of(specs[1].handler)}{len(specs)} controllers are named {name} "
                 f"(for {kinds}); rename a function, or give each its own name="
+            )
+
+
+def _rival_conditions(plan: Plan) -> Iterator[str]:
+    for kind in plan.kinds:
+        specs = [one for one in plan.controllers if one.kind == kind and one.ready_condition]
+        if specs[1:] and not all(one.has_selector for one in specs):
+            yield (
+                f"{' and '.join(one.name for one in specs)} would overwrite each other's Ready "
+                f"condition on a {kind.name}; keep ready_condition=True on one of them"
             )
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from rayconcile.api.plan import ControllerSpec, Plan
 from rayconcile.config.source import display
 
-_IMMEDIATE = ("set_status", "set_condition", "record_event", "check")
+_IMMEDIATE = ("set_status", "set_condition", "record_event", "check", "keep")
 
 
 class Hook(NamedTuple):

@@ -10,7 +10,7 @@ from rayconcile.watch.store import Record, is_covered, is_older
 class Echoes:
     """What one object's runs have written, until the watch has shown it."""
 
-    __slots__ = ("_noted", "_own", "_shown", "ahead", "unsure")
+    __slots__ = ("_minor", "_noted", "_own", "_shown", "ahead", "unsure")
 
     def __init__(self) -> None:
         self.ahead: Record | None = None
@@ -23,6 +23,8 @@ class Echoes:
         """Resource versions of the runs' own writes that the watch has yet to show."""
         self._noted: list[str] | None = None
         """During a run: versions of changes that may turn out to be its own."""
+        self._minor: list[str] = []
+        """Likewise, of those that deduplication skips."""
 
     @property
     def is_empty(self) -> bool:
@@ -32,10 +34,19 @@ class Echoes:
         self._noted, self._shown = [], "" if self.ahead is None else self.ahead.version
 
     def end(
-        self, stored: Record, written: Record | None, versions: Iterable[str], unsure: bool
+        self,
+        stored: Record,
+        written: Record | None,
+        versions: Iterable[str],
+        unsure: bool,
+        waits: bool,
     ) -> bool:
-        """Says whether someone else changed the object during the run."""
+        """Says whether someone else changed the object during the run.
+
+        For an object that now `waits`, even a minor change counts.
+        """
         noted, self._noted, self.unsure = self._noted or [], None, unsure
+        noted, self._minor = noted + self._minor if waits else noted, []
         own = {*versions, *self._own}
         self._own = tuple(version for version in own if is_older(stored.version, version))
         # Releasing the last finalizer deletes the object, and the answer keeps the old version.
@@ -64,8 +75,8 @@ class Echoes:
         # so a version alone does not prove an echo.
         if matters and _content(old.unpack()) != _content(change.obj):
             return False
-        if matters and not echo and self._noted is not None:
-            self._noted.append(version)
+        if not echo and self._noted is not None:
+            (self._noted if matters else self._minor).append(version)
         return True
 
 

@@ -81,6 +81,8 @@ class Feed:
         self.on_state: Callable[[], None] = lambda: None
         """Called when it has listed, or its watch has failed or recovered."""
         self.synced = False
+        self.optional = False
+        """Whether the cluster may lack its kind, in which case it is empty."""
         self.longest_list = 0
         """How many objects a list has brought at most, counted as they arrive."""
         self.faults: dict[Key, str] = {}

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import logging
 from collections.abc import Callable
 
 from rayconcile.clock import Clock
@@ -11,10 +12,12 @@ from rayconcile.kube.client import Client
 from rayconcile.watch.feed import Feed
 from rayconcile.watch.index import Indexes
 from rayconcile.watch.namespaces import Namespaces
-from rayconcile.watch.reflector import Reflector, ScopeChangedError
+from rayconcile.watch.reflector import NotServedError, Reflector, ScopeChangedError
 
 _LONGEST_WAIT = 60.0
 """For a watch that may never start, as when an author's watcher stands in its place."""
+_DISCOVERY_POLL = 3.0
+log = logging.getLogger("rayconcile")
 
 
 class Informer:
@@ -33,6 +36,10 @@ class Informer:
         clock: Clock,
     ) -> None:
         self.feed, self.indexes = feed, Indexes(feed)
+        self.unserved = False
+        self.on_served: list[Callable[[str], None]] = []
+        """Each is told in words when an optional kind comes or goes."""
+        self._client = client
         self._reflector = functools.partial(
             Reflector, client, feed, watch_timeout, clock, on_state=self._note
         )
@@ -116,23 +123,53 @@ class Informer:
         await self.feed.evict()
 
     async def fill(self) -> None:
-        await asyncio.gather(*(reflector.fill() for reflector in self.reflectors))
+        if not self.unserved:
+            await asyncio.gather(*(reflector.fill() for reflector in self.reflectors))
 
     async def run(self) -> None:
-        if self._namespaces is None:
-            return await self._whole.run()
         while True:
             try:
-                if (await self._whole.discover()).namespaced:
-                    await self._follow(self._namespaces)
-                else:
-                    await self._whole.run(namespaced=False)
+                await self._watch()
+            except* NotServedError:
+                self.unserved = True
+                await self._start_over()
+                await self._until_served()
             except* ScopeChangedError:
-                # Only a new CRD can have another scope, and the old one took its objects along.
-                for reflector in self.reflectors:
-                    self._forget(reflector)
-                await self.feed.replace(())
-                self._whole, self._parts = self._reflector(None), None
+                await self._start_over()
+
+    async def _watch(self) -> None:
+        if self._namespaces is None:
+            await self._whole.run()
+        elif (await self._whole.discover()).namespaced:
+            await self._follow(self._namespaces)
+        else:
+            await self._whole.run(namespaced=False)
+
+    async def _start_over(self) -> None:
+        """Only a new CRD can have another scope, and the old one took its objects along."""
+        for reflector in self.reflectors:
+            self._forget(reflector)
+        self._whole, self._parts = self._reflector(None), None
+        await self.feed.replace(())
+
+    async def _until_served(self) -> None:
+        kind = self.feed.query.kind
+        log.info("the cluster does not serve the optional kind %s", kind)
+        self._set_unserved(True)
+        while True:
+            await asyncio.sleep(_DISCOVERY_POLL)
+            with contextlib.suppress(RayconcileError):
+                await self._client.endpoint(kind, fresh=True)
+                break
+        log.info("the cluster now serves %s", kind)
+        self.feed.synced = False
+        self._set_unserved(False)
+
+    def _set_unserved(self, unserved: bool) -> None:
+        self.unserved = unserved
+        for listener in self.on_served:
+            listener(f"{self.feed.query.kind} is {'no longer' if unserved else 'now'} served")
+        self._note(self._whole)
 
     async def _follow(self, namespaces: Namespaces) -> None:
         """Keep one watch for each namespace."""

@@ -28,6 +28,10 @@ class ScopeChangedError(Exception):
     """The kind was namespaced and is now cluster-scoped, or the reverse."""
 
 
+class NotServedError(ScopeChangedError):
+    """The cluster lacks an optional kind."""
+
+
 def _is_cancelled() -> bool:
     """Apart, since a task that is a local of a frame in its own traceback is never freed."""
     task = asyncio.current_task()
@@ -259,6 +263,8 @@ class Reflector:
 
     async def _recover(self, verb: str, error: RayconcileError) -> None:
         status = error.status if isinstance(error, ApiError) else 0
+        if self.feed.optional and status in (404, STALE):
+            raise NotServedError
         too_new = "Too large resource version" in str(error)
         expired = status == 410 or too_new
         # A 404 empties nothing: objects outlive a version that is no longer served, and to report

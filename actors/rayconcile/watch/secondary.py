@@ -9,6 +9,7 @@ from rayconcile.api.watch import Watch
 from rayconcile.errors import TerminalError
 from rayconcile.kube.kinds import Object
 from rayconcile.kube.ownership import OWNER_LABEL
+from rayconcile.model.resource import read_as
 from rayconcile.observe.logs import log_failure
 from rayconcile.watch.feed import Change
 from rayconcile.watch.index import Index
@@ -123,8 +124,7 @@ class SecondaryRoute:
 
     def _mapped(self, watch: Watch, obj: Object, namespace: str) -> list[str]:
         assert watch.map is not None
-        model = watch.model
-        keys = watch.map(obj if model is None else model.from_wire(obj, lenient=True))
+        keys = watch.map(read_as(watch.model, obj, lenient=True))
         texts = [keys] if isinstance(keys, str) else list(keys or ())
         return _uids(record for text in texts for record in self._named(text, namespace))
 

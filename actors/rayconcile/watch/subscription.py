@@ -50,6 +50,8 @@ class Progress:
     """Why it was last enqueued."""
     fingerprints: frozenset[bytes] = frozenset()
     held_back: str = ""
+    waits_for: str = ""
+    """While it is set, any change but a run's own causes a run."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -182,7 +184,8 @@ class Subscription:
             return
         # If it left the selector and came back in mid-run, its next run is already queued.
         echoes = successor.echoes or Echoes()
-        changed = echoes.end(stored, written, versions, unsure or successor is not member)
+        unsure, waits = unsure or successor is not member, bool(member.progress.waits_for)
+        changed = echoes.end(stored, written, versions, unsure, waits)
         successor.echoes = None if echoes.is_empty else echoes
         if changed:
             self._offer(successor, echoes.ahead or stored, "changed during its last run", False)
@@ -256,7 +259,7 @@ class Subscription:
             member.echoes = None
         if own:
             return
-        if not matters:
+        if not matters and not member.progress.waits_for:
             member.skipped = "deduplication: the generation did not rise"
             return
         deleting = new.terminating and not old.terminating
@@ -288,7 +291,9 @@ class Subscription:
             self._renew(member)
         if self._gatekeeper is not None and not record.terminating:
             obj = record.unpack()
-            if not self._gatekeeper.passes(obj, member.marks):
+            # The change that passed the sentinels has not been dealt with while the object waits.
+            marks = None if member.progress.waits_for else member.marks
+            if not self._gatekeeper.passes(obj, marks):
                 member.skipped = _GATED
                 self._reattach(member, record, backlog)
                 return False

@@ -12,7 +12,7 @@ from rayconcile.api.plan import Plan
 from rayconcile.api.webhooks import SERVER_PATIENCE, AdmissionSpec
 from rayconcile.kube import codec
 from rayconcile.kube.kinds import Object
-from rayconcile.model.resource import InvalidObjectError, Resource
+from rayconcile.model.resource import InvalidObjectError, Model, read_as, whole_wire
 from rayconcile.observe.logs import RunLog, Subject, subject
 from rayconcile.webhook.calls import Caller, Failure, bridge_to, failure_of
 from rayconcile.webhook.changes import carry_over
@@ -89,7 +89,7 @@ class Admitter:
             raise invalid
         mutating = spec.role == "mutator"
         obj: Any = typed if spec.model else codec.loads(codec.dumps(sent)) if mutating else sent
-        before = obj.to_wire() if mutating and spec.model else sent
+        before = whole_wire(obj) if mutating and spec.model else sent
         admission = self._admission(request, warnings, await self.caller.call(self._state))
         try:
             result = await self.caller.call(spec.handler, obj, admission)
@@ -102,18 +102,16 @@ class Admitter:
             raise Failure(f"{spec.title} returned a {type(result).__name__}; it must {remedy}")
         if not mutating:
             return sent
-        model, after = spec.model, obj.to_wire() if spec.model else obj
+        model, after = spec.model, whole_wire(obj) if spec.model else obj
         changed: Object = carry_over(
-            sent, before, after, lambda other: _read(model, other)[0].to_wire() if model else other
+            sent, before, after, lambda one: whole_wire(_read(model, one)[0]) if model else one
         )
         return changed
 
     def _admission(
         self, request: AdmissionRequest, warnings: list[str], state: Any
     ) -> Admission[Any]:
-        old: Any = request.old_object
-        if old is not None and self.spec.model is not None:
-            old = self.spec.model.from_wire(old, lenient=True)
+        old = request.old_object and read_as(self.spec.model, request.old_object, lenient=True)
         user = request.user_info
         return Admission(
             request.operation,
@@ -129,16 +127,16 @@ class Admitter:
         )
 
 
-def _read(model: type[Resource], obj: Object) -> tuple[Resource, InvalidObjectError | None]:
+def _read(model: Model, obj: Object) -> tuple[Any, InvalidObjectError | None]:
     """The object, read leniently if it must be, and what the sender has to mend in it."""
     try:
-        return model.from_wire(obj), None
+        return read_as(model, obj), None
     except InvalidObjectError as error:
         invalid: InvalidObjectError | None = error
     if "status" in obj:
         # The sender cannot change a status, so a bad one must not block every update.
         invalid = _read(model, {key: obj[key] for key in obj if key != "status"})[1]
-    return model.from_wire(obj, lenient=True), invalid
+    return read_as(model, obj, lenient=True), invalid
 
 
 def _only_changes_finalizers(request: AdmissionRequest, own: list[str]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from rayconcile.api.webhooks import ConverterSpec
 from rayconcile.kube import codec
 from rayconcile.kube.kinds import Object
-from rayconcile.model.schema import PRESERVE
+from rayconcile.model.schema_keys import PRESERVE
 from rayconcile.webhook.calls import Failure
 from rayconcile.webhook.refills import schema_of
 from rayconcile.webhook.stand_ins import completed

@@ -5,7 +5,7 @@ from typing import Any
 from rayconcile.errors import ConfigError
 from rayconcile.kube.client import Client
 from rayconcile.kube.kinds import Object
-from rayconcile.model.resource import KindLike, kind_of
+from rayconcile.model.resource import KindLike, kind_of, read_as
 from rayconcile.observe.logs import subject
 from rayconcile.watch.feed import Query
 
@@ -41,4 +41,4 @@ def as_asked(kind: KindLike, obj: Object) -> Any:
     """Leniently, so that one invalid object does not make a webhook refuse all the others."""
     if about := subject.get():
         about.note(obj)
-    return kind.from_wire(obj, lenient=True) if isinstance(kind, type) else obj
+    return read_as(kind, obj, lenient=True)

@@ -16,7 +16,8 @@ from rayconcile.errors import ConfigError
 from rayconcile.kube import codec
 from rayconcile.kube.kinds import Object
 from rayconcile.model.resource import Resource
-from rayconcile.model.schema import PRESERVE, structural_schema, subschemas
+from rayconcile.model.schema import structural_schema, subschemas
+from rayconcile.model.schema_keys import PRESERVE
 from rayconcile.webhook.stand_ins import completed
 
 _Field: TypeAlias = tuple[Object, str, Object]

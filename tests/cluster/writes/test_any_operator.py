@@ -3,18 +3,20 @@
 `MORE_SEEDS=100-200 pytest test_any_operator.py` tries more. A failure shows what was drawn.
 """
 
+import base64
 import os
 import random
 from dataclasses import dataclass, field
 
 import pytest
 
-from rayconcile import Operator
+from rayconcile import Operator, Waiting
 from rayconcile.testing import Recorder, wait_for
 
 OWNER, MAP, SPACE = "writes.example.com/v1/Owner", "v1/ConfigMap", "v1/Namespace"
 FOREIGN = "example.com/theirs"
 WAYS = ("apply", "apply", "named", "named", "create", "create apply", "apply patch", None, None)
+WAYS += ("once", "replace", "take_over", "keep")
 TIMINGS = {"lease_duration": 30, "renew_deadline": 20, "retry_period": 0.1}
 SEEDS = range(*map(int, os.environ.get("MORE_SEEDS", "0-10").split("-")))
 
@@ -25,14 +27,27 @@ async def write_children(name, obj, ctx):
         child = f"{obj['metadata']['name']}-{suffix}"
         head = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": child}}
         data = {f"{name}-{key}": "1" for key in keys}
+        if way == "keep":
+            ctx.keep(MAP, child)
+            continue
+        if way == "once":
+            await ctx.apply(head | {"binaryData": {"once": fresh_value()}}, once=True)
+            continue
         if "create" in way and not await ctx.get(MAP, child):
             await ctx.create(head | {"binaryData": {f"{name}-password": "MQ=="}})
         if way != "create":
             manager = f"{name}-creds" if way == "named" else None
-            await ctx.apply(head | {"data": data}, field_manager=manager)
+            more = {"replace": way == "replace", "take_over": ["kopf"] * (way == "take_over")}
+            await ctx.apply(head | {"data": data}, field_manager=manager, **more)
         if "patch" in way:
             await ctx.patch(MAP, child, {"metadata": {"annotations": {name: "patched"}}})
     ctx.set_status(**{name: obj["spec"]["round"]})
+    if obj["spec"].get("waits") == name:
+        raise Waiting("for the next edit")
+
+
+def fresh_value():
+    return base64.b64encode(os.urandom(6)).decode()
 
 
 @dataclass
@@ -42,6 +57,8 @@ class Child:
     applied_by: set = field(default_factory=set)
     created_by: set = field(default_factory=set)
     uid: str | None = None
+    once: str | None = None
+    """The value that `once=True` gave it."""
     foreign: bool = False
     restored: bool = False
 
@@ -87,6 +104,11 @@ class Draw:
                 await write_children(name, obj, ctx)
 
             async def finalize(obj, ctx, name=name):
+                await ctx.delete_children(MAP, f"{obj['metadata']['name']}-x")
+                # Another object's child, or nothing.
+                await ctx.delete_children(
+                    MAP, "web-01-y" if obj["metadata"]["name"] != "web-01" else "web-02-y"
+                )
                 self.finalized.add((obj["metadata"]["uid"], name))
 
             async def deleted(obj, ctx):
@@ -141,6 +163,7 @@ class Draw:
     def edit(self, owner):
         """One controller's children at a time: of two that run, either may be the first."""
         rng, name = self.rng, self.rng.choice(list(self.prunes))
+        before = owner.spec[name]
         ways = {suffix: rng.choice(WAYS) for suffix in "xyz"}
         for suffix, child in owner.children.items():
             # To create it only if it is missing would write nothing, and so claim nothing.
@@ -152,6 +175,10 @@ class Draw:
             if way is not None
         }
         owner.spec["round"] += 1
+        # When the other stops waiting, it prunes what it had to leave.
+        resumed, owner.spec["waits"] = owner.spec.get("waits"), rng.choice([None] * 4 + [name])
+        if resumed not in (None, name):
+            owner.spec[name], owner.spec["waits"], name = before, None, resumed
         print(f"  {owner.spec}")
         step = {"op": "add", "path": "/spec", "value": owner.spec}
         self.kube.patch(OWNER, owner.name, [step], owner.namespace)
@@ -163,13 +190,15 @@ class Draw:
     def expect(self, owner, name):
         for suffix in "xyz":
             way = owner.spec[name].get(suffix, [""])[0]
+            if way == "keep" or (not way and owner.spec["waits"] == name):
+                continue
             if way and suffix not in owner.children:
                 owner.children[suffix] = Child(created_by={name} if "create" in way else set())
             if (child := owner.children.get(suffix)) is None:
                 continue
             if way not in ("", "create"):
                 child.applied_by.add(name)
-            elif self.prunes[name] and name in child.applied_by:
+            elif self.prunes[name] and owner.spec["waits"] != name and name in child.applied_by:
                 child.applied_by.remove(name)
                 child.created_by -= set() if way else {name}
             if not child.applied_by and not child.created_by:
@@ -217,12 +246,19 @@ class Draw:
             assert not self.finalizing or self.live(owner), "it went with no installation running"
             self.start(owner.side)
         print(f"  while its installation was {'down' if down else 'up'}")
+        if self.finalizing and "x" in owner.children:
+            self.collect(f"{owner.name}-x", owner.namespace)
         if owner.foreign:
             wait_for(lambda: self.live(owner)["metadata"]["finalizers"] == [FOREIGN])
             self.set_finalizers(owner, lambda present: [])
         wait_for(lambda: self.live(owner) is None)
         assert {(owner.uid, name) for name in self.finalizing} <= self.finalized
         self.owners.remove(owner)
+
+    def collect(self, name, namespace):
+        """As the garbage collector ends a foreground deletion."""
+        wait_for(lambda: self.kube.get(MAP, name, namespace)["metadata"].get("finalizers"))
+        self.kube.patch(MAP, name, {"metadata": {"finalizers": None}}, namespace)
 
     def restore(self, owner):
         """As from a backup. It loses who wrote which field."""
@@ -257,6 +293,9 @@ class Draw:
             for child, name, live in self.stored(owner):
                 child.uid = child.uid or live["metadata"]["uid"]
                 assert live["metadata"]["uid"] == child.uid, f"the wanted child {name} was replaced"
+                assert "deletionTimestamp" not in live["metadata"]
+                child.once = child.once or live.get("binaryData", {}).get("once")
+                assert live.get("binaryData", {}).get("once") == child.once
                 assert not child.foreign or "theirs" in live["data"]
                 assert {f"{one}-password" for one in child.created_by} <= set(
                     live.get("binaryData", ())
@@ -279,7 +318,11 @@ class Draw:
 
 
 def content(child):
-    return child.get("data"), child.get("binaryData"), child["metadata"].get("annotations")
+    return (
+        child.get("data"),
+        sorted(child.get("binaryData", ())),
+        child["metadata"].get("annotations"),
+    )
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -1,0 +1,253 @@
+"""The context of an `async def` handler."""
+
+import builtins
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, TypeAlias, TypeVar, overload
+
+from pydantic import BaseModel
+
+from rayconcile.api.context.backend import Backend
+from rayconcile.api.context.buffer import Awaited, Buffer, Unfinished
+from rayconcile.api.context.immediate import Immediate, State
+from rayconcile.api.context.manifests import ApplyOptions, manifest_of
+from rayconcile.api.references import index_value
+from rayconcile.api.tracking import in_order
+from rayconcile.kube.kinds import Object
+from rayconcile.model.resource import KindLike, kind_of
+from rayconcile.model.wire import to_wire
+
+M = TypeVar("M", bound=BaseModel)
+_List: TypeAlias = list[Any]
+
+
+class Cache:
+    """Reads from the watches that this kind's controllers declare, at no cost to the API server.
+
+    What it returns is never older than the event that caused the run, or than the run's own writes.
+    """
+
+    def __init__(self, backend: Backend, buffer: Buffer) -> None:
+        self._backend = backend
+        self._buffer = buffer
+
+    @overload
+    def get(self, kind: type[M], name: str, namespace: str | None = None) -> Awaited[M | None]: ...
+    @overload
+    def get(self, kind: KindLike, name: str, namespace: str | None = None) -> Awaited[Any]: ...
+    def get(self, kind: KindLike, name: str, namespace: str | None = None) -> Awaited[Any]:
+        call = self._backend.get(kind, name, namespace, True)
+        return self._buffer.expect_await("cache.get", call)
+
+    @overload
+    def list(
+        self,
+        kind: type[M],
+        namespace: str | None = None,
+        *,
+        label_selector: str | None = None,
+        index: tuple[str, Any] | None = None,
+    ) -> Awaited[builtins.list[M]]: ...
+    @overload
+    def list(
+        self,
+        kind: KindLike,
+        namespace: str | None = None,
+        *,
+        label_selector: str | None = None,
+        index: tuple[str, Any] | None = None,
+    ) -> Awaited[_List]: ...
+    def list(
+        self,
+        kind: KindLike,
+        namespace: str | None = None,
+        *,
+        label_selector: str | None = None,
+        index: tuple[str, Any] | None = None,
+    ) -> Awaited[_List]:
+        """`index` is the name given to `operator.index`, and the value to look up."""
+        if index is not None:
+            if not isinstance(index, tuple | list) or len(index) != 2:
+                raise TypeError(f"index is {index!r}; give its name and a value, as a pair")
+            index = (index[0], index_value(index[1]))
+        call = self._backend.list(kind, namespace, label_selector, None, True, index)
+        return self._buffer.expect_await("cache.list", call)
+
+
+class Context(Immediate[State]):
+    """An `async def` handler's context. A kind given as a model is read back as that model.
+
+    `namespace` is the object's own unless given; `list` also takes `"*"`, for all of them.
+    """
+
+    @property
+    def cache(self) -> Cache:
+        return Cache(self._backend, self._buffer)
+
+    @overload
+    def get(
+        self,
+        kind: type[M],
+        name: str,
+        namespace: str | None = None,
+        *,
+        subresource: None = None,
+    ) -> Awaited[M | None]: ...
+    @overload
+    def get(
+        self,
+        kind: KindLike,
+        name: str,
+        namespace: str | None = None,
+        *,
+        subresource: str | None = None,
+    ) -> Awaited[Any]: ...
+    def get(
+        self,
+        kind: KindLike,
+        name: str,
+        namespace: str | None = None,
+        *,
+        subresource: str | None = None,
+    ) -> Awaited[Any]:
+        """Read an object from the API server, or `None` if it is absent. A `log` is text."""
+        call = self._backend.get(kind, name, namespace, False, subresource)
+        return self._buffer.expect_await("get", call)
+
+    @overload
+    def list(
+        self,
+        kind: type[M],
+        namespace: str | None = None,
+        *,
+        label_selector: str | None = None,
+        field_selector: str | None = None,
+    ) -> Awaited[builtins.list[M]]: ...
+    @overload
+    def list(
+        self,
+        kind: KindLike,
+        namespace: str | None = None,
+        *,
+        label_selector: str | None = None,
+        field_selector: str | None = None,
+    ) -> Awaited[_List]: ...
+    def list(
+        self,
+        kind: KindLike,
+        namespace: str | None = None,
+        *,
+        label_selector: str | None = None,
+        field_selector: str | None = None,
+    ) -> Awaited[_List]:
+        call = self._backend.list(kind, namespace, label_selector, field_selector, False)
+        return self._buffer.expect_await("list", call)
+
+    def apply(
+        self,
+        obj: Any,
+        *,
+        owned: bool = True,
+        field_manager: str | None = None,
+        adopt: bool = False,
+        once: bool = False,
+        replace: bool = False,
+        take_over: Iterable[str] = (),
+    ) -> Awaited[Object]:
+        """Server-side apply, as a child of this run's object. Nothing is sent if nothing changes.
+
+        Raises `NotOwnedError` if it exists and has another controller, or none. `adopt` takes it
+        over if it has none, or that one is gone. With `owned=False` it is no child, and may belong
+        to anyone. Applies with different `field_manager` names keep each other's fields.
+
+        `once` creates it if it is missing, and never changes it. `replace` deletes it and makes it
+        again if an immutable field differs. The fields of the managers in `take_over` count as
+        this controller's.
+        """
+        unfinished, this = self._buffer.unfinished, Unfinished()
+        unfinished[this] = None
+        try:
+            this.manifest = manifest = manifest_of(obj)
+            taken = (take_over,) if isinstance(take_over, str) else tuple(take_over)
+            options = ApplyOptions(owned, field_manager, adopt, once, replace, taken)
+            options.check(manifest)
+        except Exception as error:
+            this.error = error
+            raise
+
+        async def call() -> Object:
+            try:
+                applied = await self._backend.apply(manifest, options)
+            except Exception as error:
+                this.error = error
+                raise
+            del unfinished[this]
+            return applied
+
+        return self._buffer.expect_await("apply", call())
+
+    def create(
+        self, obj: Any, *, owned: bool = True, subresource: str | None = None
+    ) -> Awaited[Object]:
+        """Create a child, or ask a question such as a SubjectAccessReview.
+
+        With `subresource`, `obj` is the request, such as an Eviction, named after its object.
+        """
+        call = self._backend.create(manifest_of(obj), owned, subresource)
+        return self._buffer.expect_await("create", call)
+
+    def patch(
+        self,
+        kind: KindLike,
+        name: str,
+        patch: Any,
+        namespace: str | None = None,
+        *,
+        subresource: str | None = None,
+    ) -> Awaited[Object]:
+        """Send a dict as a merge patch, or a list as a JSON patch."""
+        body = to_wire(patch)
+        if not all(isinstance(one, dict) for one in (body if isinstance(body, list) else [body])):
+            raise TypeError("a patch is a dict, or a list of JSON patch steps that are each a dict")
+        call = self._backend.patch(kind, name, body, namespace, subresource)
+        return self._buffer.expect_await("patch", call)
+
+    def delete(self, kind: KindLike, name: str, namespace: str | None = None) -> Awaited[bool]:
+        """Delete an object, and say whether it was there."""
+        return self._buffer.expect_await("delete", self._backend.delete(kind, name, namespace))
+
+    def delete_children(self, kind: KindLike, name: str | None = None) -> Awaited[None]:
+        """Delete this object's children of a kind. Raises `Waiting` while any is left."""
+        call = self._backend.delete_children(kind, name)
+        return self._buffer.expect_await("delete_children", call)
+
+    def serves(self, kind: KindLike) -> Awaited[bool]:
+        """Whether the cluster has this kind. For one in `optional`, a change causes a run."""
+        return self._buffer.expect_await("serves", self._backend.serves(kind_of(kind)))
+
+    def flush_status(self) -> Awaited[None]:
+        """Write the status and post the Events now, to show a long run's progress."""
+
+        async def call() -> None:
+            await self._buffer.flush_status(self._backend.write_status)
+            await self._buffer.flush_events(self._backend.post_events)
+
+        return self._buffer.expect_await("flush_status", call())
+
+    def enqueue(self, name: str, namespace: str | None = None) -> Awaited[bool]:
+        """Have this controller run one of its objects, and say whether that was accepted."""
+        return self._buffer.expect_await("enqueue", self._backend.enqueue(name, namespace))
+
+    def results(self, refs: Any) -> Awaited[Any]:
+        """Track ObjectRefs, and give their results in order. The first failure is raised."""
+        tracker = self._tracker
+        references, one = tracker.references(refs), tracker.is_one(refs)
+
+        async def call() -> Any:
+            return in_order([arrival async for arrival in tracker.arrivals(references)], one)
+
+        return self._buffer.expect_await("results", call())
+
+    def as_completed(self, refs: Any) -> AsyncIterator[Any]:
+        """Track ObjectRefs, and give each result as it comes. Use `async for`."""
+        arrivals = self._tracker.arrivals(self._tracker.references(refs))
+        return (result async for _, result in arrivals)

@@ -1,0 +1,82 @@
+"""Deletes children because a handler asks: to replace one, or to take them down in order."""
+
+import functools
+import logging
+import re
+from dataclasses import dataclass
+
+from rayconcile.api.results import Waiting, waiting_for
+from rayconcile.children.apply import Decision
+from rayconcile.children.claims import is_shared
+from rayconcile.children.cluster import Cluster, despite_conflicts
+from rayconcile.children.copies import Place
+from rayconcile.children.managers import Managers
+from rayconcile.errors import ApiError
+from rayconcile.kube.kinds import Kind, Object
+from rayconcile.kube.ownership import controller_of
+
+_IMMUTABLE = re.compile(
+    r"immutable|(may not|cannot|can not) (change|be changed)|updates to [^:]* (is|are) forbidden",
+    re.IGNORECASE,
+)
+"""The server has no code for this, and each kind has its own words."""
+log = logging.getLogger("rayconcile")
+
+
+def is_immutable(error: ApiError) -> bool:
+    return error.status == 422 and _IMMUTABLE.search(error.message) is not None
+
+
+@dataclass(frozen=True)
+class Removal:
+    cluster: Cluster
+    managers: Managers
+    owner: Object
+
+    async def make_room(self, live: Object, decision: Decision, refusal: ApiError) -> bool:
+        """Delete a child that cannot be changed, if the new one would be accepted.
+
+        Says whether this call deleted it. Otherwise it is on its way out already.
+        """
+        if not self._controls(live):
+            raise _spared(refusal, "this object does not control it yet")
+        if "deletionTimestamp" in live["metadata"]:
+            return False
+        if is_shared(live, self.owner["metadata"]["uid"], self.managers, decision.manager):
+            raise _spared(refusal, "another controller also wrote it")
+        await self.cluster.check_create(decision.body, decision.manager)
+        # A run on an old spec, as after a failover, would delete what the new one asks for.
+        if not await self.cluster.owner_is_as_shown():
+            raise Waiting(
+                f"{Place.of(live)} is not replaced: its owner changed in mid-run", after=1
+            )
+        await self.cluster.delete(live)
+        return True
+
+    async def delete_all(self, kind: Kind, name: str | None) -> None:
+        # `kubectl delete --cascade=orphan` asks for the children to stay.
+        if "orphan" in (self.owner["metadata"].get("finalizers") or ()):
+            log.info("its %s children stay, since it was deleted with --cascade=orphan", kind.name)
+            return
+        found = list(filter(self._controls, await self.cluster.list_children(kind, name)))
+        for child in found:
+            if "deletionTimestamp" not in child["metadata"]:
+                await despite_conflicts(functools.partial(self._delete, Place.of(child)))
+        if found:
+            more = f" and {len(found) - 1} more" if found[1:] else ""
+            what = f"{kind.name} {found[0]['metadata']['name']}{more}"
+            raise waiting_for(found[0], f"deleting {what}", "DeletingChildren")
+
+    async def _delete(self, place: Place) -> None:
+        live = await self.cluster.read(place)
+        if live is not None and self._controls(live):
+            await self.cluster.delete(live, foreground=True)
+            log.info("deleted %s", place)
+
+    def _controls(self, child: Object) -> bool:
+        return bool(controller_of(child)[0] == self.owner["metadata"]["uid"])
+
+
+def _spared(refusal: ApiError, cause: str) -> ApiError:
+    message = f"{refusal.message}; it is not replaced, since {cause}"
+    return ApiError(refusal.status, refusal.reason, message)

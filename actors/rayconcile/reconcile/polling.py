@@ -1,0 +1,43 @@
+"""When a waiting object runs again with no event."""
+
+import math
+
+from rayconcile.api.plan import ControllerSpec
+from rayconcile.api.results import Waiting, awaited_by
+from rayconcile.api.settings import Settings
+from rayconcile.api.watch import Watch
+from rayconcile.kube.kinds import Kind, Object
+from rayconcile.kube.ownership import controller_of
+from rayconcile.kube.selectors import LabelSelector
+
+POLL = 5.0
+
+
+def next_look(waiting: Waiting, owner: Object, spec: ControllerSpec, settings: Settings) -> float:
+    """In seconds. It is infinite where a watch will wake the owner."""
+    if waiting.after is not None:
+        return waiting.after
+    awaited = awaited_by(waiting)
+    if awaited is None or (awaited and _is_watched(awaited, owner["metadata"], spec, settings)):
+        return math.inf
+    return POLL
+
+
+def _is_watched(obj: Object, owner: Object, spec: ControllerSpec, settings: Settings) -> bool:
+    meta, kind = obj.get("metadata") or {}, Kind.of(obj)
+    if not meta.get("uid") or meta["uid"] == owner["uid"]:
+        return bool(meta.get("uid"))
+    namespace, named = meta.get("namespace"), settings.named_namespaces
+    anywhere = not named and settings.namespace_selector is None
+    in_scope = anywhere or namespace in (None, owner.get("namespace"), *named)
+    if in_scope and controller_of(obj)[0] == owner["uid"] and kind in spec.owns:
+        return True
+    return any(_covers(watch, obj, in_scope) for watch in spec.watches if watch.target == kind)
+
+
+def _covers(watch: Watch, obj: Object, in_scope: bool) -> bool:
+    meta = obj["metadata"]
+    here = in_scope if watch.namespace is None else watch.namespace == meta.get("namespace")
+    selected = LabelSelector.parse(watch.label_selector or "").matches(obj)
+    named = watch.name in (None, meta["name"])
+    return here and named and selected and {"update", "delete"} <= set(watch.on)
