@@ -82,6 +82,9 @@ async def app(obj: App, ctx: Context) -> None:
     if obj.spec.autoscale:
         await ctx.apply(autoscaler(obj, obj.spec.autoscale))
     else:
+        # Nothing is pruned during a rollout, and the old autoscaler would undo the count.
+        if await ctx.cache.get(V2HorizontalPodAutoscaler, obj.name):
+            await ctx.delete_children(V2HorizontalPodAutoscaler, obj.name)
         # Under a name of its own, so that the count stays as it is when an autoscaler takes over.
         deployment = await ctx.apply(replicas(obj), field_manager="replicas")
     await ctx.apply(service(obj))

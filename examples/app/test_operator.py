@@ -49,6 +49,15 @@ def test_turning_the_autoscaler_on_keeps_the_replicas():
     assert recorder.get(V1Deployment, "shop")["spec"]["replicas"] == 5
 
 
+def test_the_autoscaler_goes_before_the_count_is_set_again():
+    recorder = rolled_out(Recorder(), shop(autoscale={"max_replicas": 2}))
+    recorder.run(example.app, shop())
+    assert recorder.deleted == [("autoscaling/v2/HorizontalPodAutoscaler", "shop")]
+    assert "replicas" not in recorder.get(V1Deployment, "shop")["spec"]
+    recorder.run(example.app, shop())
+    assert recorder.get(V1Deployment, "shop")["spec"]["replicas"] == 5
+
+
 def test_the_ingress_goes_with_the_host():
     recorder = rolled_out(Recorder(), shop(host="shop.example.com"))
     assert recorder.status == {"url": "http://shop.example.com"}

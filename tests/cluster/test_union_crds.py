@@ -25,6 +25,10 @@ class Disk(BaseModel):
     options: list[str] | None = None
 
 
+class Scratch(BaseModel):
+    store_type: Literal["memory"] = "memory"
+
+
 Checked = Annotated[Disk, Rule("self.least <= self.most", message="least is above most")]
 
 
@@ -49,6 +53,8 @@ Term = Annotated[Leaf | Both, Field(discriminator="op")]
 
 class Spec(BaseModel):
     store: Annotated[Bucket | Checked, Field(discriminator="store_type")] | None = None
+    spare: Bucket | Disk = Disk(least=1, most=1)
+    scratch: Bucket | Scratch = Field(default_factory=Scratch)
     copies: list[Bucket | Disk] = []
     when: Term | None = None
     route: Route | None = None
@@ -69,10 +75,11 @@ def test_each_member_keeps_its_own_fields_and_defaults(create):
     bucket = {"storeType": "s3", "bucketName": "logs", "options": {"a": "b"}}
     disk = {"storeType": "disk", "least": 1, "most": 2, "options": ["a"]}
     stored = create(store=bucket, copies=[disk, bucket])
+    assert stored["spec"].pop("spare")["storeType"] == "disk"
     assert stored["spec"] == {"store": bucket, "copies": [disk, bucket]}
     spec = Archive.from_wire(stored).spec
     assert (spec.store.region, spec.copies[0].size) == ("eu-west-1", 1)
-    assert [type(one) for one in spec.copies] == [Disk, Bucket]
+    assert [type(one) for one in (*spec.copies, spec.scratch)] == [Disk, Bucket, Scratch]
 
 
 @pytest.mark.parametrize(

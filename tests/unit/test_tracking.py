@@ -1,10 +1,12 @@
 """The rules of tracking, with futures in place of Ray's references, and chaos's rule for it."""
 
+import contextlib
 import threading
 from concurrent.futures import Future
 
 import pytest
 
+from rayconcile import Waiting
 from rayconcile.api.tracking import Tracker
 from rayconcile.backends.ray.task_names import attributed
 from rayconcile.chaos.history import Freeze, Tenure, Work
@@ -42,6 +44,19 @@ def test_a_failure_is_raised_at_once_and_the_rest_ends_with_the_run():
     with pytest.raises(ValueError, match="no"):
         Recorder().run(lambda obj, ctx: ctx.results([pending, failed]), CONFIG_MAP)
     assert pending.cancelled()
+
+
+def test_waiting_comes_out_of_rays_wrapper():
+    from ray.exceptions import RayTaskError
+
+    failed = Future()
+    failed.set_exception(RayTaskError("step", "", Waiting("for data")).as_instanceof_cause())
+
+    def handler(obj, ctx):
+        with contextlib.suppress(Exception):
+            ctx.results(failed)
+
+    assert Recorder().run(handler, CONFIG_MAP).message == "for data"
 
 
 def test_a_stop_interrupts_a_wait_for_work_that_goes_on_and_ends_what_is_tracked_later():

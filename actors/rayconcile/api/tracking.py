@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 from concurrent.futures import Future
 from typing import Any, Protocol, TypeAlias, TypeVar
 
+from rayconcile.api.results import waiting_in
 from rayconcile.errors import ConfigError, RunCancelled
 
 T = TypeVar("T")
@@ -140,6 +141,9 @@ class Tracker:
         with self._lock:
             self._work.pop(id(references[index]), None)
         references[index] = None
+        # Ray wraps it in an `Exception`, which a handler might catch.
+        if waiting := waiting_in(getattr(future.exception(), "cause", None)):
+            raise waiting
         return index, future.result()
 
 

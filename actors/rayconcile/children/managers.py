@@ -7,6 +7,7 @@ nobody else holds it. So before an apply, what the controller wrote in other way
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from rayconcile.api.context.manifests import ApplyOptions
 from rayconcile.api.plan import ControllerSpec, Plan
@@ -149,6 +150,24 @@ class Managers:
             after.append({"apiVersion": live["apiVersion"], **head, "fieldsV1": fields})
         return after
 
+    def shielded(self, live: Object, manifest: Object) -> list[Object] | None:
+        """`managedFields` in which `once` holds what its manifest names, or `None` if it does.
+
+        An earlier apply or create may have written the password, and the next would drop it.
+        """
+        held, ours = dict[str, Any](), dict[str, Any]()
+        for entry in entries_of(live):
+            if (name := name_of(entry)) == self.once:
+                held = held_by(entry)
+            elif name in (self.own, UNKNOWN) or self.is_former(name):
+                ours = union(ours, _as_stored(entry, live))
+        named = _named_in(_within(ours, sections_of(manifest)), manifest)
+        if (fields := union(held, named)) == held:
+            return None
+        head = {"manager": self.once, "operation": "Update", "fieldsType": "FieldsV1"}
+        others = [one for one in live["metadata"]["managedFields"] if name_of(one) != self.once]
+        return [*others, {**head, "apiVersion": live["apiVersion"], "fieldsV1": fields}]
+
     def _is_spare(self, entry: Object, owned: bool) -> bool:
         """Whether it is this controller's own, from before or by another way than an apply."""
         name = name_of(entry)
@@ -185,6 +204,16 @@ def _within(fields: Object, sections: Object) -> Object:
         if keys := [key for key in meta[name] if key != "." and "rayconcile.io/" not in key]:
             taken.setdefault("f:metadata", {})[name] = {key: {} for key in keys}
     return taken
+
+
+def _named_in(fields: Object, value: Any) -> Object:
+    """Those that a manifest has. A list counts as a whole."""
+    if not isinstance(value, dict):
+        return fields
+    found = {
+        name: _named_in(held, value[name[2:]]) for name, held in fields.items() if name[2:] in value
+    }
+    return {name: held for name, held in found.items() if held or not fields[name]}
 
 
 def _removable(fields: Object, live: Object) -> Object:

@@ -1,4 +1,4 @@
-"""What `once=True` must still write to an object that exists: only that it is wanted."""
+"""What `once=True` must still write to an object that exists: that it is wanted, as it is."""
 
 from rayconcile.children.apply import Apply, marked
 from rayconcile.children.claims import former_claims
@@ -24,4 +24,6 @@ def marks_to_add(apply: Apply, live: Object, managers: Managers) -> Object:
     labels |= {
         key: text for key, text in wanted.get("labels", {}).items() if present.get(key) != text
     }
+    if entries := managers.shielded(live, apply.manifest):
+        edits["managedFields"] = entries
     return edits | {"labels": labels} if labels else edits

@@ -10,7 +10,8 @@ from rayconcile.children.apply import Decision
 from rayconcile.children.claims import is_shared
 from rayconcile.children.cluster import Cluster, despite_conflicts
 from rayconcile.children.copies import Place
-from rayconcile.children.managers import Managers
+from rayconcile.children.fields import entries_of, name_of
+from rayconcile.children.managers import ONCE, Managers
 from rayconcile.errors import ApiError
 from rayconcile.kube.kinds import Kind, Object
 from rayconcile.kube.ownership import controller_of
@@ -44,6 +45,8 @@ class Removal:
             return False
         if is_shared(live, self.owner["metadata"]["uid"], self.managers, decision.manager):
             raise _spared(refusal, "another controller also wrote it")
+        if any(name_of(entry).endswith(ONCE) for entry in entries_of(live)):
+            raise _spared(refusal, "it holds a value from once=True")
         await self.cluster.check_create(decision.body, decision.manager)
         # A run on an old spec, as after a failover, would delete what the new one asks for.
         if not await self.cluster.owner_is_as_shown():

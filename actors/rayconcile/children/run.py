@@ -111,10 +111,11 @@ class Children:
         if copy is not None and controller_of(copy)[0] != self._uid:
             return None
         try:
-            if apply.options.once:
-                return await self._once(apply, copy)
-            decision = decide(apply, copy, self._managers, self._settled)
             # An edit replaces all managed fields, and a copy lacks those of subresources.
+            if apply.options.once:
+                edits = copy and marks_to_add(apply, copy, self._managers)
+                return None if edits else copy or await self._once(apply, None)
+            decision = decide(apply, copy, self._managers, self._settled)
             return None if decision.edits else await self._act(place, apply, copy, decision)
         except ApiError as error:
             # The server may find a write to a namesake invalid before it finds it stale.

@@ -31,7 +31,7 @@ from rayconcile.watch.passes import Passes
 from rayconcile.watch.selection import installation_of
 from rayconcile.watch.slices import Slicer
 from rayconcile.watch.store import Record
-from rayconcile.watch.subscription import ATTACH, RESYNC, Member, Progress, Subscription
+from rayconcile.watch.subscription import ATTACH, MINOR, RESYNC, Member, Progress, Subscription
 from rayconcile.watch.written import RecentWrites
 
 _ABANDONED = (
@@ -40,6 +40,7 @@ _ABANDONED = (
 )
 _ENDED = ("done", "requeue", "waiting", "terminal", "error")
 """The verdicts of a run whose handler came to its end."""
+_PROMPT_MINOR_RUNS, _LONGEST_DAMPING = 5, 15.0
 _ids = itertools.count(1)
 _RANKS = {RESYNC: -2, ATTACH: -1}
 """These may end with no handler called, so any other reason for a run replaces them."""
@@ -108,6 +109,8 @@ class Controller(Reconciler):
         await self.primary.run()
 
     def enqueue(self, member: Member, reason: str, backlog: bool, after: float = 0) -> bool:
+        if reason == MINOR:
+            after = self._damping(member.progress)
         if not self.wiring.queue.enqueue(member.key, after, backlog):
             return False
         self._expect(member.progress, reason, after)
@@ -273,6 +276,9 @@ class Controller(Reconciler):
         self.subscription.begin(member)
         self._host.locks.acquire(member.key.uid, job.term.shard)
         self.jobs[member.key], member.progress.ran_for = job, member.progress.reason
+        if member.progress.reason == MINOR:
+            member.progress.minor_runs += 1
+            member.progress.minor_at = job.since
         if due is not None:
             self.counters.queue_seconds.add(max(0, job.since - due))
         # A callback, since the caller may be cancelled long before the run has stopped.
@@ -344,6 +350,13 @@ class Controller(Reconciler):
         elif purpose != "finalize" and not progress.error and self.spec.resync is not None:
             self.enqueue(member, RESYNC, True, self.spec.resync)
         return None
+
+    def _damping(self, progress: Progress) -> float:
+        """Two waiting controllers that each write a new status would wake each other for ever."""
+        if self._clock() - progress.minor_at > 2 * _LONGEST_DAMPING:
+            progress.minor_runs = 0
+        excess = progress.minor_runs - _PROMPT_MINOR_RUNS
+        return backoff(excess, 0.5, _LONGEST_DAMPING) if excess > 0 else 0
 
     def _retry(
         self, progress: Progress, outcome: Outcome, least: float, reason: str = "retry"

@@ -57,7 +57,8 @@ def _format(checker: Any, name: str, value: Any, schema: Object) -> Iterator[Any
 
 def _properties(checker: Any, known: Object, value: Any, schema: Object) -> Iterator[Any]:
     yield from _DRAFT.VALIDATORS["properties"](checker, known, value, schema)
-    if isinstance(value, dict) and not schema.get(PRESERVE):
+    # A branch of `oneOf` has no type, and drops nothing.
+    if isinstance(value, dict) and "type" in schema and not schema.get(PRESERVE):
         yield from _DRAFT.VALIDATORS["additionalProperties"](checker, False, value, schema)
 
 

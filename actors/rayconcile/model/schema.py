@@ -207,6 +207,9 @@ def _narrow(schema: Object, place: _Place) -> Object:
     for key, value in schema.items():
         if value is not None and (key in _NOTES or key.startswith("x-kubernetes-")):
             result[key] = _joined(result.get(key, []), value) if key == RULES else value
+    if "oneOf" in result and result.get("default") == {}:
+        # It stands for a `default_factory`, whose tag only the model knows.
+        del result["default"]
     if RULES in result and not has_cel_type(result):
         raise place.error("a Rule needs to know the type of its field; give it one, not Any")
     for rule in schema.get(_UNENFORCED, ()):

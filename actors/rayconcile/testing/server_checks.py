@@ -14,7 +14,6 @@ from rayconcile.model.schema import subschemas
 from rayconcile.model.schema_keys import PRESERVE
 
 _IMMUTABLE = {
-    ("", "ConfigMap"): "",
     ("", "PersistentVolumeClaim"): "spec.accessModes spec.storageClassName spec.volumeMode",
     ("", "Secret"): "type",
     ("", "Service"): "spec.clusterIP",
@@ -23,11 +22,20 @@ _IMMUTABLE = {
     ("apps", "ReplicaSet"): "spec.selector",
     ("apps", "StatefulSet"): """spec.selector spec.serviceName spec.podManagementPolicy
         spec.volumeClaimTemplates""",
-    ("batch", "Job"): "spec.selector spec.template spec.completionMode",
+    ("batch", "Job"): "spec.selector spec.template spec.completionMode spec.completions",
     ("rbac.authorization.k8s.io", "ClusterRoleBinding"): "roleRef",
     ("rbac.authorization.k8s.io", "RoleBinding"): "roleRef",
 }
 """The usual ones, and not all."""
+_DEFAULTS = {
+    "type": "Opaque",
+    "spec.completionMode": "NonIndexed",
+    "spec.completions": 1,
+    "spec.podManagementPolicy": "OrderedReady",
+    "spec.volumeMode": "Filesystem",
+}
+_ASSIGNED = ("spec.clusterIP",)
+"""The server keeps these when a manifest stops naming them."""
 
 
 def check_fields(kind: Kind, obj: Object) -> None:
@@ -39,10 +47,14 @@ def check_fields(kind: Kind, obj: Object) -> None:
 
 def check_change(live: Object, after: Object) -> None:
     kind = Kind.of(live)
-    if (listed := _IMMUTABLE.get((kind.group, kind.name))) is None or _at(live, "spec.suspend"):
-        return
-    for path in listed.split() + (["data", "binaryData"] if live.get("immutable") else []):
-        if _at(live, path) not in (None, _at(after, path)):
+    paths = _IMMUTABLE.get((kind.group, kind.name), "").split()
+    if kind.name == "Job" and _at(live, "spec.suspend"):
+        paths = ["spec.template.spec.containers"]
+    for path in paths + (["data", "binaryData"] if live.get("immutable") else []):
+        old, new = (_at(one, path) or _DEFAULTS.get(path) for one in (live, after))
+        # A test's own sketch of an object may lack what every real one has.
+        known = old is not None or path in _ASSIGNED
+        if known and old != new and not (new is None and path in _ASSIGNED):
             what = f"{kind.name} {live['metadata']['name']}"
             raise ApiError(422, "Invalid", f"{what} is invalid: {path}: field is immutable")
 

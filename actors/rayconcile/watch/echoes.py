@@ -34,19 +34,11 @@ class Echoes:
         self._noted, self._shown = [], "" if self.ahead is None else self.ahead.version
 
     def end(
-        self,
-        stored: Record,
-        written: Record | None,
-        versions: Iterable[str],
-        unsure: bool,
-        waits: bool,
-    ) -> bool:
-        """Says whether someone else changed the object during the run.
-
-        For an object that now `waits`, even a minor change counts.
-        """
+        self, stored: Record, written: Record | None, versions: Iterable[str], unsure: bool
+    ) -> tuple[bool, bool]:
+        """Whether someone else changed the object in mid-run: so that it matters, and otherwise."""
         noted, self._noted, self.unsure = self._noted or [], None, unsure
-        noted, self._minor = noted + self._minor if waits else noted, []
+        minor, self._minor = self._minor, []
         own = {*versions, *self._own}
         self._own = tuple(version for version in own if is_older(stored.version, version))
         # Releasing the last finalizer deletes the object, and the answer keeps the old version.
@@ -55,7 +47,7 @@ class Echoes:
             or (written.terminating and written.version == stored.version)
         ):
             self.ahead = written
-        return not own.issuperset(noted)
+        return not own.issuperset(noted), not own.issuperset(minor)
 
     def explains(self, old: Record, change: Change, matters: bool) -> bool:
         """Hear a change, and say whether it needs no run now. `matters` is deduplication's view."""

@@ -36,7 +36,7 @@ class SecondaryRoute:
         self._passes = passes
         self._referrers: Index | None = None
         if watch is not None and watch.referenced_by is not None:
-            self._referrers = Index(primaries.feed, functools.partial(self._references, watch))
+            self._referrers = Index(primaries.feed, functools.partial(references, spec, watch))
 
     def __call__(self, change: Change) -> None:
         event = "create" if change.old is None else "delete" if change.new is None else "update"
@@ -72,8 +72,7 @@ class SecondaryRoute:
         namespace = meta.get("namespace") or ""
         labels = meta.get("labels") or {}
         if (referrers := self._referrers) is not None:
-            places = (f"{namespace}/{meta['name']}", f"*/{meta['name']}", _EVERYTHING)
-            return [key.uid for place in places for key in referrers.keys(place)]
+            return [key.uid for place in places_of(obj) for key in referrers.keys(place)]
         if watch is not None and watch.map is not None:
             return self._mapped(watch, obj, namespace)
         if watch is not None and (source := watch.key_from) is not None:
@@ -95,24 +94,6 @@ class SecondaryRoute:
             return [labels[OWNER_LABEL]]
         return None
 
-    def _references(self, watch: Watch, primary: Object) -> list[str]:
-        """Where the objects that `primary` depends on are, each as `namespace/name`."""
-        try:
-            by = watch.referenced_by
-            found = at_path(primary, by) if isinstance(by, str) else by(self._spec.view(primary))
-            texts = list(reference_texts(several(found)))
-        except TerminalError:
-            # It fails its model, so no run of it could use them.
-            return []
-        except BaseException as error:
-            what = f"referenced_by failed, so every change of a {watch.kind} wakes this object"
-            log_failure(what, error, self._spec.name, primary)
-            return [_EVERYTHING]
-        nearby = watch.namespace or primary["metadata"].get("namespace") or "*"
-        # A bare name may also be that of a cluster-scoped object.
-        bare = [f"{place}/{text}" for text in texts if "/" not in text for place in (nearby, "")]
-        return [*bare, *(text for text in texts if "/" in text)]
-
     def _named(self, text: str, nearby: str) -> Iterable[Record | None]:
         store = self._primaries.feed.store
         namespace, slash, name = text.rpartition("/")
@@ -127,6 +108,31 @@ class SecondaryRoute:
         keys = watch.map(read_as(watch.model, obj, lenient=True))
         texts = [keys] if isinstance(keys, str) else list(keys or ())
         return _uids(record for text in texts for record in self._named(text, namespace))
+
+
+def references(spec: ControllerSpec, watch: Watch, primary: Object) -> list[str]:
+    """Where the objects that `primary` depends on are, each as `namespace/name`."""
+    try:
+        by = watch.referenced_by
+        found = at_path(primary, by) if isinstance(by, str) else by(spec.view(primary))
+        texts = list(reference_texts(several(found)))
+    except TerminalError:
+        # It fails its model, so no run of it could use them.
+        return []
+    except BaseException as error:
+        what = f"referenced_by failed, so every change of a {watch.kind} wakes this object"
+        log_failure(what, error, spec.name, primary)
+        return [_EVERYTHING]
+    nearby = watch.namespace or primary["metadata"].get("namespace") or "*"
+    # A bare name may also be that of a cluster-scoped object.
+    bare = [f"{place}/{text}" for text in texts if "/" not in text for place in (nearby, "")]
+    return [*bare, *(text for text in texts if "/" in text)]
+
+
+def places_of(obj: Object) -> tuple[str, ...]:
+    """Each way in which `references` may name it."""
+    namespace, name = obj["metadata"].get("namespace") or "", obj["metadata"]["name"]
+    return f"{namespace}/{name}", f"*/{name}", _EVERYTHING
 
 
 def _uids(records: Iterable[Record | None]) -> list[str]:

@@ -22,6 +22,7 @@ from rayconcile.watch.store import Record
 
 RESYNC = "resync"
 ATTACH = "its finalizer is missing"
+MINOR = "its status or metadata changed while it waited"
 _GATED = "gate"
 
 
@@ -52,6 +53,9 @@ class Progress:
     held_back: str = ""
     waits_for: str = ""
     """While it is set, any change but a run's own causes a run."""
+    minor_runs: int = 0
+    """How many runs in a row such changes have caused, the last of them at `minor_at`."""
+    minor_at: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,11 +188,12 @@ class Subscription:
             return
         # If it left the selector and came back in mid-run, its next run is already queued.
         echoes = successor.echoes or Echoes()
-        unsure, waits = unsure or successor is not member, bool(member.progress.waits_for)
-        changed = echoes.end(stored, written, versions, unsure, waits)
+        changed, minor = echoes.end(stored, written, versions, unsure or successor is not member)
         successor.echoes = None if echoes.is_empty else echoes
         if changed:
             self._offer(successor, echoes.ahead or stored, "changed during its last run", False)
+        elif minor and successor.progress.waits_for:
+            self._offer(successor, echoes.ahead or stored, MINOR, False)
 
     def adopt_stray(self, obj: Object, own: bool) -> None:
         """An object that bears this controller's finalizer and is not a member."""
@@ -266,7 +271,9 @@ class Subscription:
         if deleting or new.generation is None or new.generation != old.generation:
             self._outlet.supersede(member.key, deleted=deleting)
         newest = (echoes and echoes.ahead) or new
-        self._offer(member, newest, "deleting" if deleting else "changed", False)
+        self._offer(
+            member, newest, "deleting" if deleting else "changed" if matters else MINOR, False
+        )
 
     def _matters_anyway(self, member: Member, old: Record, change: Change) -> bool:
         """A change that deduplication skips may open the gate, or mend an invalid object."""

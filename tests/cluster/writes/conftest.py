@@ -15,13 +15,15 @@ class World:
 
     def __init__(self):
         self.operator, self.controllers = Operator("writes"), {}
-        self._pending, self._outcomes = {}, []
+        self._pending, self._outcomes, self._round = {}, [], 0
         for name in ("one", "two"):
             self.controllers[name] = self.operator.controller(self.kind, name=name)(self._as(name))
 
     def _as(self, name):
         async def handler(obj, ctx):
-            if obj["metadata"]["name"] == "o" and name in self._pending:
+            # A late run for the last round would act on a spec that is about to change.
+            current = (obj.get("spec") or {}).get("round", 0) >= self._round
+            if obj["metadata"]["name"] == "o" and current and name in self._pending:
                 try:
                     self._outcomes.append(await self._pending.pop(name)(ctx))
                 except Exception as error:
@@ -31,8 +33,7 @@ class World:
 
     def run(self, act, controller="one"):
         """Returns or raises what `await act(ctx)` does."""
-        self._pending[controller] = act
-        self._reconcile(controller)
+        self._reconcile(controller, act)
         if isinstance(outcome := self._outcomes.pop(), Exception):
             raise outcome
         return outcome
@@ -52,7 +53,7 @@ class Server(World):
         super().__init__()
         self.proxy, self._kube, self._in_process = proxy, kube, in_process
         self.get, self.add = kube.get, kube.create
-        self.owner, self.replica, self._round = self.new_owner(), None, 0
+        self.owner, self.replica = self.new_owner(), None
 
     def start(self, kubeconfig=None, **settings):
         if self.replica is not None:
@@ -61,10 +62,11 @@ class Server(World):
             self.operator, kubeconfig or self.proxy.kubeconfig, **settings
         )
 
-    def _reconcile(self, controller):
+    def _reconcile(self, controller, act):
+        self._round += 1
+        self._pending[controller] = act
         if self.replica is None:
             self.start()
-        self._round += 1
         self._kube.patch(self.kind, "o", {"spec": {"round": self._round}})
         wait_for(lambda: self._outcomes, interval=0.005)
         self.replica.wait_idle()
@@ -87,7 +89,8 @@ class Recorded(World):
         self.recorder.add(obj)
         return self.get(f"{obj['apiVersion']}/{obj['kind']}", obj["metadata"]["name"])
 
-    def _reconcile(self, controller):
+    def _reconcile(self, controller, act):
+        self._pending[controller] = act
         self.recorder.run(self.controllers[controller], self.get(self.kind, "o"))
 
     def set_status(self, status):

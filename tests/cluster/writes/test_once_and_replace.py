@@ -39,7 +39,11 @@ def test_once_keeps_what_an_ordinary_apply_wrote_before(world):
     assert world.run(lambda ctx: ctx.apply(secret(), once=True))["data"] == first["data"]
 
 
-def test_an_apply_of_other_keys_leaves_the_password(world):
+@pytest.mark.parametrize("before", [None, "create", "apply"])
+def test_an_apply_of_other_keys_leaves_the_password(world, before):
+    if before:
+        world.run(lambda ctx: getattr(ctx, before)(secret(password="first", old="1")))
+
     async def both(ctx):
         await ctx.apply(secret(), once=True)
         return (await ctx.apply(secret(user="web")))["data"]
@@ -47,6 +51,40 @@ def test_an_apply_of_other_keys_leaves_the_password(world):
     first = world.run(both)
     assert first.keys() == {"password", "user"}
     assert world.run(both) == first
+
+
+def test_replace_spares_a_value_from_once(world):
+    first = world.run(lambda ctx: ctx.apply(secret() | {"immutable": True}, once=True))
+    with pytest.raises(ApiError, match="once=True"):
+        world.run(lambda ctx: ctx.apply(secret(user="web"), replace=True))
+    assert world.get(SECRET, "db")["data"] == first["data"]
+
+
+def service(**spec):
+    head = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"}}
+    return head | {"spec": {"ports": [{"port": 80}], **spec}}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "replaced"),
+    [
+        (secret() | {"type": "Opaque"}, secret(), False),
+        (secret(), secret() | {"type": "example.com/key"}, True),
+        (service(clusterIP="None"), service(), False),
+        (service(), service(clusterIP="None"), True),
+        (job("web:1"), job("web:1") | {"spec": job("web:1")["spec"] | {"completions": 2}}, True),
+    ],
+)
+def test_the_recorder_knows_what_the_server_would_replace(world, old, new, replaced):
+    first = world.run(lambda ctx: ctx.apply(old))
+    assert (uid(world.run(lambda ctx: ctx.apply(new, replace=True))) != uid(first)) == replaced
+
+
+def test_an_empty_name_does_not_mean_every_child(world):
+    world.run(lambda ctx: ctx.apply(secret(), once=True))
+    with pytest.raises(ConfigError, match="name"):
+        world.run(lambda ctx: ctx.delete_children(SECRET, ""))
+    assert "deletionTimestamp" not in world.get(SECRET, "db")["metadata"]
 
 
 def test_once_adopts_only_when_asked_and_keeps_the_value(world):

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from rayconcile import ApiError, Operator, Requeue, TerminalError, Waiting, require_ready
+from rayconcile import ApiError, Operator, Requeue, TerminalError, Waiting, Watch, require_ready
 from rayconcile.reconcile import polling
 from rayconcile.testing import wait_for
 
@@ -139,6 +139,32 @@ def test_an_annotation_wakes_a_waiting_object(bench, when):
         wait_for(lambda: bench.explained().waits_for)
         approve()
     wait_for(lambda: bench.ready()[0] == "True")
+
+
+@pytest.mark.parametrize(("names", "polls"), [(["data"], False), (["other"], True)])
+def test_a_watch_spares_the_poll_only_if_it_wakes_this_owner(bench, names, polls):
+    @bench.controller(watches=[Watch(CLAIM, referenced_by="spec.claims")])
+    async def main(obj, ctx):
+        require_ready(await ctx.apply(claim()))
+
+    bench.start({"claims": names})
+    wait_for(lambda: bench.explained().waits_for)
+    wait_for(lambda: bench.explained().state == "waiting")
+    wait_for(lambda: (bench.explained().next_run_in is not None) == polls)
+
+
+def test_two_waiting_controllers_do_not_keep_each_other_busy(bench):
+    for name in ("one", "two"):
+
+        @bench.operator.controller(OWNER, name=name)
+        async def handler(obj, ctx, name=name):
+            bench.runs += 1
+            ctx.set_status(**{name: bench.runs})
+            raise Waiting("for ever")
+
+    bench.start()
+    wait_for(lambda: any((one.next_run_in or 0) > 0.6 for one in bench.replica.explain("web-01")))
+    assert bench.runs < 25
 
 
 def test_ready_follows_each_way_to_end(bench):

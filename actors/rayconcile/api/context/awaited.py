@@ -12,7 +12,7 @@ from rayconcile.api.context.immediate import Immediate, State
 from rayconcile.api.context.manifests import ApplyOptions, manifest_of
 from rayconcile.api.references import index_value
 from rayconcile.api.tracking import in_order
-from rayconcile.kube.kinds import Object
+from rayconcile.kube.kinds import Object, segment
 from rayconcile.model.resource import KindLike, kind_of
 from rayconcile.model.wire import to_wire
 
@@ -217,6 +217,9 @@ class Context(Immediate[State]):
 
     def delete_children(self, kind: KindLike, name: str | None = None) -> Awaited[None]:
         """Delete this object's children of a kind. Raises `Waiting` while any is left."""
+        if name is not None:
+            # An empty name must not come to mean all of them.
+            segment(name)
         call = self._backend.delete_children(kind, name)
         return self._buffer.expect_await("delete_children", call)
 
