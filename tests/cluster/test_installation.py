@@ -32,6 +32,7 @@ EVERY_POD_FLAG = [
     *("--worker-node-selector=pool=gpu", "--toleration=spot", "--toleration=a.io/b=c:NoExecute"),
 ]
 SPECS = {
+    "app": {"image": "web:1"},
     "backups": {"source": {"claim": "data"}},
     "batch_scoring": {"dataset": "monday", "records": 10},
     "postgres_users": {"adminSecret": "admin"},
@@ -132,9 +133,23 @@ def test_an_example_is_refused_nothing_under_its_generated_rbac(
     kind = plan.kinds[0]
     head = {"apiVersion": kind.api_version, "kind": kind.name, "metadata": {"name": "one"}}
     kube.create({**head, "spec": SPECS[example]})
-    wait_for(lambda: "status" in kube.get(kind, "one"))
+    # A CRD may give a new object a status, so only a write of one shows that it ran.
+    wait_for(
+        lambda: any(
+            "subresource" in one for one in kube.get(kind, "one")["metadata"]["managedFields"]
+        )
+    )
     kube.delete(kind, "one")
-    wait_for(lambda: kube.get(kind, "one") is None)
+
+    def is_gone():
+        """This server has no garbage collector to end a foreground deletion."""
+        for owned in set(plan.controllers[0].owns) - plan.optional_kinds:
+            for child in kube.list(owned):
+                if child["metadata"].get("finalizers") == ["foregroundDeletion"]:
+                    kube.patch(owned, child["metadata"]["name"], {"metadata": {"finalizers": None}})
+        return kube.get(kind, "one") is None
+
+    wait_for(is_gone)
     replica.stop()
 
     assert kube.get(LEASE, plan.name)["spec"]["holderIdentity"] == ""

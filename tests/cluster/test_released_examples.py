@@ -4,17 +4,15 @@ import subprocess
 import sys
 
 import pytest
-from click.testing import CliRunner
-
-from rayconcile.cli.main import main
 
 
 @pytest.mark.parametrize("release", ["766d672", "fa95723"])
 def test_they_run_unchanged(release_source, release):
     examples = release_source(release).parent / "examples"
     for example in examples.iterdir():
-        result = CliRunner().invoke(main, ["validate", str(example)])
-        assert result.exit_code == 0 and "Warning" not in result.output, result.output
+        command = [sys.executable, "-m", "rayconcile", "validate", example]
+        run = subprocess.run(command, capture_output=True, text=True)
+        assert (run.returncode, run.stderr) == (0, "")
     command = [
         sys.executable,
         "-m",
