@@ -129,9 +129,10 @@ async def execute(ctx: Context, pool: asyncpg.Pool, template: str, *values: str)
     async with pool.acquire() as connection:
         quoting = "SELECT format($1, VARIADIC $2::text[])"
         statement = await connection.fetchval(quoting, template, values)
-        # Only writes through `ctx` are fenced.
+        # Only writes through `ctx` are fenced, or tried without effect by `rayconcile plan`.
         ctx.check()
-        await connection.execute(statement)
+        if not ctx.dry_run:
+            await connection.execute(statement)
 
 
 def decoded(secret: dict[str, Any] | None) -> dict[str, str]:

@@ -87,8 +87,7 @@ class Prune:
         if not await self.cluster.owner_is_as_shown():
             return False
         if fate is Fate.DELETE:
-            await self.cluster.delete(live)
-            log.info("pruned %s %s", place.kind.name, place.name)
+            await self.cluster.delete(live, "pruned")
             return True
         edits = withdrawal(live, self.owner, self.managers, place.identity in self.sought)
         await self.cluster.edit(live, edits)

@@ -53,7 +53,7 @@ class Removal:
             raise Waiting(
                 f"{Place.of(live)} is not replaced: its owner changed in mid-run", after=1
             )
-        await self.cluster.delete(live)
+        await self.cluster.delete(live, "deleted")
         return True
 
     async def delete_all(self, kind: Kind, name: str | None) -> None:
@@ -73,8 +73,7 @@ class Removal:
     async def _delete(self, place: Place) -> None:
         live = await self.cluster.read(place)
         if live is not None and self._controls(live):
-            await self.cluster.delete(live, foreground=True)
-            log.info("deleted %s", place)
+            await self.cluster.delete(live, "deleted", foreground=True)
 
     def _controls(self, child: Object) -> bool:
         return bool(controller_of(child)[0] == self.owner["metadata"]["uid"])

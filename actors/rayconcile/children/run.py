@@ -83,7 +83,7 @@ class Children:
                 return await self._once(apply, live)
             decision = decide(apply, live, self._managers, self._settled)
             try:
-                return await self._act(place, apply, live, decision)
+                return await self._act(apply, live, decision)
             except ApiError as error:
                 if live is None or not (options.replace and is_immutable(error)):
                     raise _explained(error, obj, live) from None
@@ -116,7 +116,7 @@ class Children:
                 edits = copy and marks_to_add(apply, copy, self._managers)
                 return None if edits else copy or await self._once(apply, None)
             decision = decide(apply, copy, self._managers, self._settled)
-            return None if decision.edits else await self._act(place, apply, copy, decision)
+            return None if decision.edits else await self._act(apply, copy, decision)
         except ApiError as error:
             # The server may find a write to a namesake invalid before it finds it stale.
             if error.status not in (409, 422):
@@ -136,14 +136,12 @@ class Children:
             message = f"{place} was deleted to be made again, since an immutable field changed"
             self._buffer.events.append(RecordedEvent("ChildReplaced", message, warning=False))
             if await self._cluster.read(place) is None:
-                return await self._act(place, apply, None, anew)
+                return await self._act(apply, None, anew)
         raise waiting_for(
             live, f"the old {place.kind.name} {place.name} has yet to go", "Replacing"
         )
 
-    async def _act(
-        self, place: Place, apply: Apply, live: Object | None, decision: Decision
-    ) -> Object:
+    async def _act(self, apply: Apply, live: Object | None, decision: Decision) -> Object:
         body, manager, digest = decision.body, decision.manager, decision.fingerprint
         if live is not None and decision.edits:
             live = await self._cluster.edit(live, decision.edits)
@@ -152,7 +150,7 @@ class Children:
             # Creation ignores the version; an object made since the read conflicts with it.
             seen = {"resourceVersion": live["metadata"]["resourceVersion"] if live else "1"}
             sent = {**body, "metadata": seen | body["metadata"]} if apply.owned else body
-            live = await self._cluster.apply(place, sent, manager)
+            live = await self._cluster.apply(live, sent, manager)
             respelt = not already_applied(body, live, manager)
             digest = fingerprint(body, live, manager) if respelt else None
         if digest is not None:

@@ -7,7 +7,18 @@ import click
 
 from rayconcile.errors import RayconcileError
 
-COMMANDS = ("run", "validate", "demo", "status", "manifests", "migrate", "submit", "chaos")
+COMMANDS = (
+    "run",
+    "validate",
+    "demo",
+    "status",
+    "render",
+    "plan",
+    "manifests",
+    "migrate",
+    "submit",
+    "chaos",
+)
 
 
 class _Commands(click.Group):

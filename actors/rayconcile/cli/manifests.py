@@ -13,7 +13,7 @@ from rayconcile.deploy.catalog import endpoint_of, is_guessed
 from rayconcile.deploy.crd import crd_warnings
 from rayconcile.deploy.installation import Installation, lease_namespace_warnings, must_run_alone
 from rayconcile.deploy.launch import Launch
-from rayconcile.deploy.manifests import PARTS, PODS_OF, as_yaml, manifests_of
+from rayconcile.deploy.manifests import PARTS, PODS_OF, USUAL_PARTS, as_yaml, manifests_of
 from rayconcile.errors import ConfigError
 
 _HEADER = "# Written by `rayconcile manifests`.\n"
@@ -81,7 +81,7 @@ def manifests(
         )
     if image is not None and not re.fullmatch(r"\S+", image):
         raise ConfigError(f"--image is {image!r}; give one such as example.com/operator:1.0")
-    wanted = {*only, "keeper"} if "fence" in only else only or PARTS
+    wanted = {*only, "keeper"} if "fence" in only else only or USUAL_PARTS
     parts = [part for part in PARTS if part in wanted and part not in skip]
     if not parts:
         raise ConfigError("--only and --skip leave nothing to write; drop one of them")

@@ -30,6 +30,7 @@ from rayconcile.kube.kinds import Kind
 from rayconcile.leader.grant import Authority, Term, Timing
 from rayconcile.leader.issuer import Follower, Health, LeaderState
 from rayconcile.leader.shard_table import Layout
+from rayconcile.observe import tracing
 from rayconcile.observe.logs import authors_traceback
 from rayconcile.observe.snapshot import KindSnapshot, ObjectSnapshot
 from rayconcile.queue.backoff import backoff
@@ -71,6 +72,8 @@ class Leader(Protocol):
 class Consumer:
     """Build it, give `wire` the executor for runs that are not inline, then `run` it."""
 
+    runs_all = True
+    """Whether a term begins with a run of every object. A plan for a few of them does not."""
     _executors: list[Executor]
 
     def __init__(
@@ -110,7 +113,7 @@ class Consumer:
         self._served: Term | None = None
         self._draining = False
         self._lifespans = OpenLifespans(clock)
-        self._sweeps: list[asyncio.Task[None]] = []
+        self.sweeps: list[asyncio.Task[None]] = []
         self._duties: list[Callable[[], Coroutine[Any, Any, None]]] = []
 
     def wire(self, workers: Executor, ray_work: RayWork | None = None) -> None:
@@ -199,6 +202,8 @@ class Consumer:
 
     async def close_lifespans(self) -> None:
         await self._lifespans.close()
+        if tracing.is_on():
+            await asyncio.to_thread(tracing.flush)
 
     async def admit(self) -> None:
         if self._leader is not None:
@@ -329,11 +334,11 @@ class Consumer:
             asyncio.get_running_loop().call_later(self.plan.settings.cancel_grace, end, True)
 
     def _find_strays(self) -> None:
-        for sweep in self._sweeps:
+        for sweep in self.sweeps:
             sweep.cancel()
-        self._sweeps = [
+        self.sweeps = [
             asyncio.create_task(find_strays(controller, self._client, self.changed))
-            for controller in (self.controllers.values() if self.term is not None else ())
+            for controller in (self.controllers.values() if self.term and self.runs_all else ())
         ]
 
     def _obey(self, leaderless: float) -> None:

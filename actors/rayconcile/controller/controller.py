@@ -11,6 +11,8 @@ from rayconcile.api.components import Key, LeaderAwareConsumer, Reconciler, Wiri
 from rayconcile.api.plan import ControllerSpec, Plan, Selector
 from rayconcile.api.results import Requeue
 from rayconcile.children.copies import ChildWatch, children_of
+from rayconcile.controller.fights import Fights
+from rayconcile.controller.history import MOST_BYTES, History, PastRun
 from rayconcile.controller.locks import Locks
 from rayconcile.controller.shards import OwnedShards
 from rayconcile.errors import TerminalError
@@ -19,12 +21,14 @@ from rayconcile.execute.state import Executor, Job, Owner
 from rayconcile.kube.kinds import Kind, Object
 from rayconcile.leader.grant import Term
 from rayconcile.model.quantities import Shape, shape_of
+from rayconcile.observe import tracing
 from rayconcile.observe.logs import authors_traceback
 from rayconcile.observe.snapshot import Counters
 from rayconcile.queue.backoff import backoff
 from rayconcile.queue.defaults import default_components
 from rayconcile.reconcile.run import Outcome, Purpose, Run
 from rayconcile.reconcile.ticket import DEPOSED
+from rayconcile.watch.causes import OtherObject, add_cause, in_words
 from rayconcile.watch.feed import Feed
 from rayconcile.watch.informer import Informer
 from rayconcile.watch.passes import Passes
@@ -41,6 +45,8 @@ _ABANDONED = (
 _ENDED = ("done", "requeue", "waiting", "terminal", "error")
 """The verdicts of a run whose handler came to its end."""
 _PROMPT_MINOR_RUNS, _LONGEST_DAMPING = 5, 15.0
+TIMERS = frozenset((RESYNC, "retry", "requeue", "it is waiting"))
+"""Each is the cause of a run only if nothing else is."""
 _ids = itertools.count(1)
 _RANKS = {RESYNC: -2, ATTACH: -1}
 """These may end with no handler called, so any other reason for a run replaces them."""
@@ -56,6 +62,7 @@ class Host(Owner, Protocol):
     slicer: Slicer
     shards: OwnedShards | None
     recent_writes: RecentWrites
+    runs_all: bool
 
     def open_term(self) -> Term | None:
         """The term in which a run may start now, if one may."""
@@ -86,6 +93,8 @@ class Controller(Reconciler):
         )
         self.passes = Passes(self.subscription, host.slicer)
         self.counters = Counters()
+        self.history = History(MOST_BYTES // len(host.plan.controllers))
+        self.fights = Fights(clock)
         self.jobs: dict[Key, Job] = {}
         self.abandoned: dict[Key, Job] = {}
         defaults: dict[type, Any] = {
@@ -111,6 +120,8 @@ class Controller(Reconciler):
     def enqueue(self, member: Member, reason: str, backlog: bool, after: float = 0) -> bool:
         if reason == MINOR:
             after = self._damping(member.progress)
+        elif isinstance(reason, OtherObject):
+            after = self.fights.delay(member.key.uid, reason.object)
         if not self.wiring.queue.enqueue(member.key, after, backlog):
             return False
         self._expect(member.progress, reason, after)
@@ -152,7 +163,9 @@ class Controller(Reconciler):
                 self.executor.cancel(job, reason)
 
     def start_pass(self, leaderless: float = 0) -> None:
-        self.passes.start(self.subscription.start_term(leaderless))
+        steps = self.subscription.start_term(leaderless)
+        if self._host.runs_all:
+            self.passes.start(steps)
 
     def resume(self, leaderless: float) -> None:
         if isinstance(consumer := self.wiring.consumer, LeaderAwareConsumer):
@@ -202,12 +215,13 @@ class Controller(Reconciler):
             return None
         due, progress.due = progress.due, None
         try:
-            job = self._job(member, term)
+            job = self._job(member, term, due)
         except Exception as error:
             text = f"its run could not be prepared: {error}"
             self._complain(key, text, trace=authors_traceback(error))
             return self._retry(progress, Outcome(0, "error", error=text), 0)
         if job is None:
+            progress.causes = None
             return None
         if self.executor.is_full(job):
             # Longer for many objects, each of which costs a little every time that it comes round.
@@ -229,7 +243,7 @@ class Controller(Reconciler):
         found = subscription.active and subscription.find(member.key.uid) is member
         return found and member.progress is progress
 
-    def _job(self, member: Member, term: Term) -> Job | None:
+    def _job(self, member: Member, term: Term, due: float | None) -> Job | None:
         if (record := self.subscription.runnable(member)) is None:
             return None
         progress = member.progress
@@ -242,6 +256,7 @@ class Controller(Reconciler):
         if purpose == "reconcile" and progress.reason == ATTACH:
             purpose = "attach"
         event = progress.event if purpose == "reconcile" else "deleted"
+        causes, fights = self._causes(member), self.fights.of(member.key.uid)
         run = Run(
             next(_ids),
             purpose,
@@ -257,9 +272,19 @@ class Controller(Reconciler):
             progress.fingerprints,
             member.departed is not None and member.departed.unfinalized,
             frozenset(one.feed.query.kind for one in self.informers if one.unserved),
+            tuple(str(one) for one in fights if not one.announced) if fights else (),
+            tracing.queued(causes, self._clock() - due if due else 0) if tracing.is_on() else None,
         )
         shape = self._shape(record) if purpose == "reconcile" else ()
-        return Job(self.spec.name, run, term, shape, progress.crashes, self._clock())
+        return Job(self.spec.name, run, term, shape, progress.crashes, self._clock(), causes=causes)
+
+    def _causes(self, member: Member) -> tuple[str, ...]:
+        causes = member.progress.causes
+        if causes is None:
+            return (member.progress.reason,)
+        if not any(causes.values()):
+            return tuple(causes)
+        return in_words(causes, self.history.marks(member.key.uid))
 
     def _shape(self, record: Record) -> Shape:
         resources = self.spec.resources
@@ -276,6 +301,7 @@ class Controller(Reconciler):
         self.subscription.begin(member)
         self._host.locks.acquire(member.key.uid, job.term.shard)
         self.jobs[member.key], member.progress.ran_for = job, member.progress.reason
+        member.progress.causes = None
         if member.progress.reason == MINOR:
             member.progress.minor_runs += 1
             member.progress.minor_at = job.since
@@ -294,7 +320,7 @@ class Controller(Reconciler):
             job.abandoned.add_done_callback(lambda _: self.abandoned.pop(key))
             self._complain(key, _ABANDONED.format(outcome.error or job.cancelled or DEPOSED))
         if started:
-            counters.run_seconds.add(self._clock() - job.since)
+            self._remember(key, job, outcome)
         if started or outcome.error not in ("", progress.error):
             counters.results[outcome.verdict] = counters.results.get(outcome.verdict, 0) + 1
         if outcome.writes:
@@ -317,6 +343,17 @@ class Controller(Reconciler):
         finally:
             self._host.locks.release(key.uid, job.hold, job.abandoned)
 
+    def _remember(self, key: Key, job: Job, outcome: Outcome) -> None:
+        now, message = self._clock(), outcome.error or outcome.waits_for or job.cancelled or ""
+        self.counters.run_seconds.add(seconds := now - job.since)
+        did = (outcome.changes, outcome.own_fields)
+        self.history.add(key.uid, PastRun(now, seconds, job.causes, outcome.verdict, message, *did))
+        if job.run.fights and outcome.verdict in _ENDED:
+            for streak in self.fights.of(key.uid):
+                streak.announced |= str(streak) in job.run.fights
+        if outcome.changes:
+            self.fights.note(key.uid, outcome.changes)
+
     def _next(self, member: Member, job: Job) -> Requeue | None:
         outcome, purpose, progress = job.outcome.result(), job.run.purpose, member.progress
         verdict = outcome.verdict
@@ -324,6 +361,7 @@ class Controller(Reconciler):
             progress.fingerprints = outcome.fingerprints or progress.fingerprints
             progress.held_back = outcome.held_back
         if verdict == "cancelled" or (verdict == "crashed" and not outcome.error):
+            progress.causes = dict.fromkeys(job.causes, ()) | (progress.causes or {})
             return self._again(progress, progress.ran_for, job.hold)
         if verdict == "crashed" or (verdict == "unschedulable" and progress.error != outcome.error):
             self._complain(member.key, outcome.error)
@@ -375,6 +413,10 @@ class Controller(Reconciler):
         """Mirror the queue, in which the earliest due time wins."""
         self.counters.adds += 1
         due = self._clock() + after
+        if reason not in TIMERS:
+            progress.causes = causes = progress.causes or {}
+            add_cause(causes, reason)
+            reason = str(reason)
         if progress.due is None:
             progress.due, progress.reason = due, reason
             return

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from rayconcile.api.components import Key
@@ -9,13 +10,16 @@ from rayconcile.controller.controller import Controller, Host
 from rayconcile.execute.state import Job
 from rayconcile.kube.kinds import Kind
 from rayconcile.leader.grant import Term
+from rayconcile.observe.changes import Change
 from rayconcile.observe.snapshot import (
     ControllerSnapshot,
     KindSnapshot,
     ObjectSnapshot,
     RunningSnapshot,
+    RunSnapshot,
     WatchSnapshot,
 )
+from rayconcile.reconcile.change_log import dotted
 from rayconcile.watch.informer import Informer
 from rayconcile.watch.subscription import Member
 
@@ -52,7 +56,7 @@ def explain(consumer: Observed, namespace: str | None, name: str) -> list[Object
             for member in dict.fromkeys((*stored, *subscription.departed.values()))
             if member and member.key.name == name and namespace in (None, member.key.namespace)
         ]
-        found += [_object(consumer, controller, member) for member in members]
+        found += [_with_runs(consumer, controller, member) for member in members]
         if not members and spec.has_selector:
             shown = f"{namespace}/{name}" if namespace else name
             selectors = map(str, filter(None, (spec.label_selector, spec.field_selector)))
@@ -113,6 +117,7 @@ async def _controller(consumer: Observed, controller: Controller) -> ControllerS
             held_back.append(member)
         if member.progress.waits_for:
             waiting.append(member)
+    fighting = list(filter(None, map(subscription.members.get, controller.fights.fighting())))
     problems = [*(one.problem for one in controller.informers), controller.executor.problem]
     problems += _lacking(controller)
     return ControllerSnapshot(
@@ -132,6 +137,8 @@ async def _controller(consumer: Observed, controller: Controller) -> ControllerS
         held_back=[_object(consumer, controller, member) for member in held_back[:_SHOWN]],
         waiting_count=len(waiting),
         waiting=[_object(consumer, controller, member) for member in waiting[:_SHOWN]],
+        fighting_count=len(fighting),
+        fighting=[_object(consumer, controller, member) for member in fighting[:_SHOWN]],
         counters=controller.counters,
     )
 
@@ -172,4 +179,22 @@ def _object(consumer: Observed, controller: Controller, member: Member) -> Objec
         next_run_in=wait,
         held_back=progress.held_back,
         waits_for=progress.waits_for,
+        fights=list(map(str, controller.fights.of(member.key.uid))),
     )
+
+
+def _with_runs(consumer: Observed, controller: Controller, member: Member) -> ObjectSnapshot:
+    runs, name = [], f"{controller.spec.kind.name} {member.key}"
+    for run in controller.history.of(member.key.uid):
+        changes = [write.change for write in run.writes]
+        if run.own_fields:
+            changes.append(
+                Change("updated", name, list(dict.fromkeys(map(dotted, run.own_fields))))
+            )
+        ago = consumer.clock() - run.ended_at
+        runs.append(
+            RunSnapshot(ago, run.seconds, list(run.causes), run.verdict, run.message, changes)
+        )
+    job, shown = controller.jobs.get(member.key), _object(consumer, controller, member)
+    causes = job.causes if job else runs[0].causes if runs else [shown.last_run_reason]
+    return replace(shown, last_run_reason=", ".join(causes), runs=runs)

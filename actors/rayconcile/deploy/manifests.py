@@ -12,13 +12,16 @@ from rayconcile.deploy.crd import crds_of
 from rayconcile.deploy.deployment import deployment_manifests
 from rayconcile.deploy.installation import Installation
 from rayconcile.deploy.kuberay import kuberay_manifests
+from rayconcile.deploy.monitoring import monitoring_manifests
 from rayconcile.deploy.rbac import rbac_manifests
 from rayconcile.deploy.webhooks import webhook_manifests
 from rayconcile.kube.kinds import Endpoint, Kind, Object
 from rayconcile.leader.fence import fence_manifests, keeper_manifests
 
-PARTS = ("crds", "rbac", "fence", "kuberay", "deployment", "keeper", "webhooks")
+PARTS = ("crds", "rbac", "fence", "kuberay", "deployment", "keeper", "webhooks", "monitoring")
 """A part's place here is the number in its file's name, so new parts go last."""
+USUAL_PARTS = PARTS[:-1]
+"""Monitoring needs CRDs that many clusters lack, so it is written only when asked for."""
 PODS_OF = {"ray": "kuberay", "local": "deployment"}
 """The part that runs each runtime."""
 
@@ -37,6 +40,7 @@ def manifests_of(
         ),
         "kuberay": lambda: kuberay_manifests(site),
         "deployment": lambda: deployment_manifests(site),
+        "monitoring": lambda: monitoring_manifests(site),
         "keeper": keeper_manifests,
         "webhooks": lambda: webhook_manifests(plan, namespace, served),
     }

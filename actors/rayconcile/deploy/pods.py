@@ -18,7 +18,7 @@ APP_FOLDER = "/app"
 RUNTIME_LABEL = "rayconcile.io/runtime"
 _ROLE_LABEL = "rayconcile.io/role"
 _CONFIG_FOLDER = "/etc/rayconcile"
-_HTTP_PORT_NAME = "operator"
+HTTP_PORT_NAME = "operator"
 _USER = 1000
 _SECONDS_TO_LEAVE_SERVICE = 5
 _GET = (
@@ -57,7 +57,7 @@ def shared_manifests(site: Installation) -> list[Object]:
             "clusterIP": "None",
             "publishNotReadyAddresses": True,
             "selector": driver_labels(site.plan),
-            "ports": [{"name": "metrics", "port": port, "targetPort": _HTTP_PORT_NAME}],
+            "ports": [{"name": "metrics", "port": port, "targetPort": HTTP_PORT_NAME}],
         }
         manifests.append(manifest(site, "v1", "Service", dns_name(f"{name}-metrics"), spec=spec))
     return manifests
@@ -76,7 +76,7 @@ def disruption_budget(site: Installation, runtime: str, **allowance: int) -> Obj
 
 def open_ports(plan: Plan) -> dict[str, int]:
     """The driver's ports that other pods may reach, by name."""
-    ports = {_HTTP_PORT_NAME: plan.settings.http_port} if _is_exposed(plan) else {}
+    ports = {HTTP_PORT_NAME: plan.settings.http_port} if _is_exposed(plan) else {}
     return ports | ({"webhooks": plan.settings.webhook_port} if plan.has_webhooks else {})
 
 

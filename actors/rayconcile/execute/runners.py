@@ -22,6 +22,8 @@ from rayconcile.reconcile.ticket import Ticket
 from rayconcile.watch.cache import CacheRead
 from rayconcile.watch.written import Written
 
+_SELF_CANCELLED = "its task was cancelled by the handler's code"
+
 
 def start_loop(name: str) -> asyncio.AbstractEventLoop:
     """An event loop that runs for ever in a thread of its own."""
@@ -73,8 +75,11 @@ class Runners:
 
         def finish(task: asyncio.Task[Outcome]) -> None:
             self._tasks.discard(task)
-            failure = Outcome(run.id, "error", error="its task was cancelled by the handler's code")
-            done(failure if task.cancelled() else task.result())
+            done(
+                Outcome(run.id, "error", error=_SELF_CANCELLED)
+                if task.cancelled()
+                else task.result()
+            )
 
         task = self.loop.create_task(self._runner(controller).perform(run, ticket))
         self._tasks.add(task)

@@ -28,6 +28,7 @@ class Job:
     """How many workers in a row have died under its object."""
     since: float
     outcome: asyncio.Future[Outcome] = field(default_factory=asyncio.Future)
+    causes: tuple[str, ...] = ()
     hold: float = 0.0
     """For how long after its outcome the run may still act, or a write of it land."""
     place: tuple[str, int] | None = None

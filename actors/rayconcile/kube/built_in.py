@@ -74,6 +74,13 @@ def built_in(kind: Kind) -> Endpoint | None:
     return Endpoint(kind, plural, not word.startswith("/"), word.endswith("+"))
 
 
+def built_in_with_plural(group: str, plural: str) -> str | None:
+    kinds = (Kind(group, "v1", name) for name in built_in_names(group))
+    return next(
+        (one.kind.name for one in map(built_in, kinds) if one and one.plural == plural), None
+    )
+
+
 def built_in_names(group: str) -> list[str]:
     return [name for where, name in _BUILT_IN if where == group]
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import tenacity
 
 from rayconcile.errors import ApiError
-from rayconcile.kube import bodies, cluster_id
+from rayconcile.kube import bodies, cluster_id, requests
 from rayconcile.kube.credentials import Credentials, Source
 from rayconcile.kube.discovery import Discovery
 from rayconcile.kube.http import Response
@@ -44,6 +44,8 @@ class Permit:
 
 class Client:
     """One pool of connections."""
+
+    dry_run = False
 
     def __init__(self, credentials: Credentials) -> None:
         self.credentials = credentials
@@ -100,11 +102,21 @@ class Client:
         body: bytes | None,
         timeout: float,
     ) -> Response:
+        began, code = time.perf_counter(), 0
+        span = requests.start_span and requests.start_span(method, path)
         try:
-            return await self._transport.send(method, path, params, headers, body, timeout)
+            headers = {**headers, **span.headers} if span else headers
+            response = await self._transport.send(method, path, params, headers, body, timeout)
+            code = response.status
+            return response
         except ApiError as error:
+            code = error.status
             self._discovery.check_refusal(path, error)
             raise
+        finally:
+            requests.count(method, path, code, time.perf_counter() - began)
+            if span:
+                span.end(code)
 
     async def read(
         self, path: str, params: Params | None = None, headers: Mapping[str, str] | None = None
@@ -187,7 +199,16 @@ class Client:
     ) -> AsyncIterator[AsyncIterator[Object]]:
         """Open a watch. Silence for `stall` seconds is an error, as is an ERROR event."""
         watching = {**params, "watch": "true", "allowWatchBookmarks": "true"}
-        async with self._transport.stream(path, watching, headers or {}, stall) as connection:
+        async with contextlib.AsyncExitStack() as cleanup:
+            stream = self._transport.stream(path, watching, headers or {}, stall)
+            began, code = time.perf_counter(), 0
+            try:
+                connection, code = await cleanup.enter_async_context(stream), 200
+            except ApiError as error:
+                code = error.status
+                raise
+            finally:
+                requests.count("WATCH", path, code, time.perf_counter() - began)
             yield watch_events(connection, stall)
 
     async def endpoint(self, kind: Kind, *, fresh: bool = False) -> Endpoint:

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
 from rayconcile.errors import ApiError
+from rayconcile.kube import requests
 from rayconcile.kube.kinds import Endpoint, Kind, Object
 
 STALE = 421
@@ -85,6 +86,7 @@ class Discovery:
         endpoint = Endpoint(kind, plural, found["namespaced"], "status" in parts, parts, stored)
         self._endpoints[kind] = (time.monotonic() + _TTL, endpoint)
         self._given[endpoint.path()] = endpoint
+        requests.kinds[kind.group, plural] = kind.name
         return endpoint
 
 

@@ -4,6 +4,7 @@ import re
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Object
@@ -183,3 +184,17 @@ def _unexpected(token: str, wanted: str) -> ConfigError:
 
 def _int64(text: str) -> int | None:
     return int(text) if _INTEGER.fullmatch(text) and -(2**63) <= int(text) < 2**63 else None
+
+
+def matches_fields(obj: Object, selector: str) -> bool:
+    """As the server would judge it, for objects that it does not have."""
+    if selector:
+        check_field_selector(selector)
+    for path, sign, wanted in re.findall(r"([^,=!]+)(!=|==?)([^,]*)", selector):
+        value: Any = obj
+        for step in path.strip().split("."):
+            value = value.get(step, "") if isinstance(value, dict) else ""
+        text = str(value).lower() if isinstance(value, bool) else str(value)
+        if (text == wanted) == (sign == "!="):
+            return False
+    return True

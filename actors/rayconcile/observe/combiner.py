@@ -12,6 +12,7 @@ from typing import TypeAlias
 from prometheus_client import Metric
 
 from rayconcile.clock import Clock, now
+from rayconcile.observe import request_metrics
 from rayconcile.observe.metrics import MetricSet, is_reserved
 from rayconcile.observe.reader import (
     PROCESS_RULES,
@@ -115,6 +116,8 @@ class Combiner:
     def _fault(self, child: Child) -> str | None:
         """Why it cannot be shown. Otherwise it is given its place."""
         name, key = child.family.name, (child.family.name, child.labels)
+        if name in request_metrics.NAMES:
+            return None
         if is_reserved(name):
             return "Rayconcile uses names that start like it; rename it"
         kept = self._kept.get(key)
@@ -194,4 +197,5 @@ def _is_removed(child: Child, removed: dict[_Key, tuple[float, float]]) -> bool:
 @functools.cache
 def combiner() -> Combiner:
     """The driver's. There is one for a process, as there is one default registry."""
+    request_metrics.register()
     return Combiner(Reader())

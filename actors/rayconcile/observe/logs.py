@@ -3,9 +3,10 @@
 import logging
 import math
 import os
+import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -22,6 +23,7 @@ from rayconcile.observe.redaction import Redactor, printable
 
 _FRAMEWORK = (str(Path(__file__).parents[1]) + os.sep, str(Path(os.__file__).parent / "concurrent"))
 _COLOURS = {"DEBUG": "2", "INFO": "32", "WARNING": "33", "ERROR": "31", "CRITICAL": "31"}
+_COLOUR_CODE = re.compile(r"\x1b\[\d+m")
 _LONGEST_ERROR = 1000
 _LONGEST_MESSAGE = 8000
 _LONGEST_TRACEBACK = 16_000
@@ -46,6 +48,10 @@ class Subject:
     term: int
     _secrets: Redactor = field(default_factory=Redactor)
 
+    @property
+    def has_secrets(self) -> bool:
+        return bool(self._secrets)
+
     def note(self, obj: Object) -> None:
         """Hide from now on whatever credentials this object holds."""
         kind = obj.get("kind")
@@ -67,6 +73,8 @@ class Subject:
 
 subject: ContextVar[Subject | None] = ContextVar("subject", default=None)
 _NO_RUN = Subject("", "", 0)
+current_trace_id: Callable[[], str] = str
+"""Tracing replaces it when it starts."""
 
 
 class RunLog(logging.LoggerAdapter[logging.Logger]):
@@ -84,9 +92,26 @@ def shown(value: object, limit: int = _LONGEST_ERROR) -> str:
 
 def _text(value: object) -> str:
     try:
-        return str(value)
+        return _ray_text(value) if _is_rays(value) else str(value)
     except Exception:
         return f"<a {type(value).__name__} that cannot be printed>"
+
+
+def _is_rays(value: object) -> bool:
+    classes = type(value).__mro__ if isinstance(value, BaseException) else ()
+    return any(one.__module__ == "ray.exceptions" for one in classes)
+
+
+def _ray_text(error: Any) -> str:
+    """Ray's own text has colour codes, and the traceback of the other process."""
+    first, *rest = _COLOUR_CODE.sub("", str(error)).strip().splitlines() or [""]
+    if isinstance(cause := getattr(error, "cause", None), BaseException):
+        # The task's name is followed by that of its run.
+        task = re.match(r"ray::([\w.<>-]+)", first)
+        return _text(cause) + (f" (in the Ray task {task[1]})" if task else "")
+    # An actor that failed to start has the cause at the end of a traceback.
+    traced = any(line.lstrip().startswith('File "') for line in rest)
+    return f"{first.partition(', ray::')[0]}: {rest[-1]}" if traced else first
 
 
 def log_failure(what: str, error: BaseException, controller: str, obj: Object) -> None:
@@ -101,6 +126,8 @@ def log_failure(what: str, error: BaseException, controller: str, obj: Object) -
 def described(error: BaseException) -> str:
     """With its type, unless its message says all."""
     text = shown(error)
+    while _is_rays(error) and isinstance(cause := getattr(error, "cause", None), BaseException):
+        error = cause
     return text if isinstance(error, RayconcileError) else shown(f"{type(error).__name__}: {text}")
 
 
@@ -121,7 +148,8 @@ def _without_framework(error: BaseException) -> traceback.TracebackException:
 
 def _formatted(report: traceback.TracebackException, run: Subject) -> str:
     """Each message is cut by itself, so that a long one leaves room for the frames."""
-    text = "".join(run.scrub(part).removesuffix("\n") + "\n" for part in report.format()).rstrip()
+    parts = (run.scrub(_COLOUR_CODE.sub("", part)) for part in report.format())
+    text = "".join(part.removesuffix("\n") + "\n" for part in parts).rstrip()
     return text if len(text) <= _LONGEST_TRACEBACK else "..." + text[3 - _LONGEST_TRACEBACK :]
 
 
@@ -168,6 +196,8 @@ class _Formatter(logging.Formatter):
             for name, value in vars(record).items()
             if name not in _NOT_EXTRA and not str(name).startswith("_")
         }
+        if trace_id := current_trace_id():
+            extra = {"trace_id": trace_id} | extra
         when = datetime.fromtimestamp(record.created, UTC)
         if self._as_json:
             fields = {"time": when, "level": record.levelname.lower(), "message": message, **about}

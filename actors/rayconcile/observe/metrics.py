@@ -154,6 +154,10 @@ def _runs(series: _Series, one: ControllerSnapshot) -> None:
     )
     series.gauge("rayconcile_objects", "Objects that the controller selects.", one.objects)
     series.gauge("rayconcile_failing_objects", "Objects whose last run failed.", one.failing_count)
+    series.gauge("rayconcile_waiting_objects", "Objects whose last run waits.", one.waiting_count)
+    series.gauge(
+        "rayconcile_fighting_objects", "Objects that keep undoing a write.", one.fighting_count
+    )
     series.gauge("rayconcile_queue_entries", "Entries in the queue, timers included.", one.queued)
     series.gauge("rayconcile_ray_workers", "Ray tasks or pool actors at work.", one.workers)
 

@@ -61,6 +61,9 @@ class Redactor:
         self._short: set[str] = set()
         self._long: list[str] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._pending or self._heads)
+
     def add(self, key: str, value: str) -> None:
         """`value` is plain or in base64."""
         self._pending.append((key, value))

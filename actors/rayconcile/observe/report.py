@@ -16,6 +16,7 @@ from rayconcile.observe.snapshot import (
     ObjectSnapshot,
     ReplicaSnapshot,
     RunningSnapshot,
+    RunSnapshot,
     WatchSnapshot,
 )
 
@@ -62,6 +63,12 @@ def replica_report(replica: ReplicaSnapshot) -> RenderableType:
         ((obj.object, obj.controller, _text(obj.waits_for)) for obj in waiting),
         sum(one.waiting_count for one in controllers) - len(waiting),
     )
+    fighting = [obj for one in controllers for obj in one.fighting]
+    parts += _section(
+        ("FIGHTING", "CONTROLLER", "OVER"),
+        ((obj.object, obj.controller, _text("; ".join(obj.fights), "yellow")) for obj in fighting),
+        sum(one.fighting_count for one in controllers) - len(fighting),
+    )
     held = [obj for one in controllers for obj in one.held_back]
     parts += _section(
         ("HELD BACK", "CONTROLLER", "WHY"),
@@ -83,6 +90,7 @@ def object_report(objects: Sequence[ObjectSnapshot]) -> RenderableType:
                 ),
                 "Skipped": _text(obj.skipped, "yellow"),
                 "Waits for": _text(obj.waits_for),
+                "Fight": _text("; ".join(obj.fights), "yellow"),
                 "Held back": _text(obj.held_back, "yellow"),
                 "Last error": _text(obj.error + times, "red"),
                 "Next run": Text(_next(obj)),
@@ -104,7 +112,18 @@ def object_report(objects: Sequence[ObjectSnapshot]) -> RenderableType:
         about = f"  {obj.kind}, controller {obj.controller}" if obj.kind else ""
         title = Text.assemble(_text(obj.object, "bold"), _text(about))
         parts += [Text(), title, Padding(grid, (0, 2), expand=False)]
+        runs = _section(("RAN", "BECAUSE", "OUTCOME", "CHANGES"), map(_past_run, obj.runs))
+        parts += (Padding(part, (0, 2), expand=False) for part in runs)
     return Group(*parts[1:])
+
+
+def _past_run(run: RunSnapshot) -> Sequence[object]:
+    failed = run.outcome in ("error", "terminal", "crashed")
+    outcome = _text(f"{run.outcome}: {run.message}" if run.message else run.outcome, "red" * failed)
+    causes, changes = (
+        Text("\n").join(map(_text, map(str, one))) for one in (run.causes, run.changes)
+    )
+    return f"{_span(run.ago)} ago", causes, outcome, changes
 
 
 def _text(text: str, style: str = "") -> Text:

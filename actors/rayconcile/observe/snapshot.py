@@ -3,6 +3,8 @@
 import bisect
 from dataclasses import dataclass, field
 
+from rayconcile.observe.changes import Change
+
 BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 
 
@@ -41,6 +43,19 @@ class RunningSnapshot:
 
 
 @dataclass(frozen=True)
+class RunSnapshot:
+    """A run that has ended."""
+
+    ago: float
+    seconds: float
+    causes: list[str]
+    outcome: str
+    """Its verdict, as in `Counters.results`."""
+    message: str
+    changes: list[Change]
+
+
+@dataclass(frozen=True)
 class ObjectSnapshot:
     controller: str
     kind: str
@@ -59,6 +74,9 @@ class ObjectSnapshot:
     """Which of its children were not pruned, and why."""
     waits_for: str = ""
     """The message of the `Waiting` that ended its last run."""
+    fights: list[str] = field(default_factory=list)
+    runs: list[RunSnapshot] = field(default_factory=list)
+    """The newest first, and only when this one object was asked for."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +104,9 @@ class ControllerSnapshot:
     waiting_count: int = 0
     waiting: list[ObjectSnapshot] = field(default_factory=list)
     """The first few objects whose last run raised `Waiting`."""
+    fighting_count: int = 0
+    fighting: list[ObjectSnapshot] = field(default_factory=list)
+    """The first few objects whose runs keep undoing someone else's writes."""
 
 
 @dataclass(frozen=True)

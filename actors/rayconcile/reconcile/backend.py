@@ -24,6 +24,7 @@ from rayconcile.model.resource import InvalidObjectError, KindLike, kind_of, rea
 from rayconcile.observe.logs import Subject
 from rayconcile.reconcile.child_requests import ChildRequests
 from rayconcile.reconcile.events import post_events
+from rayconcile.reconcile.expiring import Expiring
 from rayconcile.reconcile.patches import guard
 from rayconcile.reconcile.primary import Primary
 from rayconcile.reconcile.run import Run
@@ -50,6 +51,8 @@ class Process(Protocol):
     home: Home
     reads: SharedReads
     managers: Managers
+    patched: Expiring[str]
+    """The version that each object had after the last patch of it."""
 
 
 class LiveBackend(Backend):
@@ -65,6 +68,7 @@ class LiveBackend(Backend):
         self._primary, self._writer, self._subject = primary, writer, subject
         self._client, self._home, self._reads = writer.client, process.home, process.reads
         self._plan, self._spec, self._unserved = process.plan, process.spec, run.unserved
+        self._patched = process.patched
         self._nearby = primary.key.namespace or process.plan.settings.namespace
         self._requests = ChildRequests(
             primary,
@@ -78,6 +82,10 @@ class LiveBackend(Backend):
         self.children = Children(
             self._requests, process.managers, primary.obj, buffer, run.fingerprints
         )
+
+    @property
+    def dry_run(self) -> bool:
+        return self._client.dry_run
 
     def check(self) -> None:
         self._writer.ticket.check()
@@ -159,8 +167,13 @@ class LiveBackend(Backend):
             stored = (await self._place(obj)).stored
             return self._plain(await self.children.create(obj, owned and stored))
         (parent, body), meta = request_for(obj, subresource), obj["metadata"]
-        _, path = await self._locate(parent, meta["name"], meta.get("namespace"), subresource)
-        return self._plain(await self._writer.write("POST", path, body))
+        place, path = await self._locate(parent, meta["name"], meta.get("namespace"), subresource)
+        answer = await self._writer.write("POST", path, body)
+        if subresource == "eviction":
+            self._writer.changes.removed(place, "")
+        elif subresource == "binding":
+            self._writer.changes.patched(place, {"spec": {"nodeName": ""}}, "")
+        return self._plain(answer)
 
     async def patch(
         self,
@@ -182,19 +195,40 @@ class LiveBackend(Backend):
                     self._subject.hide(step.get("value"), field)
         style = MERGE_PATCH if isinstance(patch, dict) else JSON_PATCH
         manager = self.children.manager_to_patch(place, subresource)
+        itself = whole == self._primary.path
+        before = self._primary.obj if itself else self._requests.last_seen(place)
         if subresource is not None:
             self._requests.changed_unseen.add(place)
-        if whole != self._primary.path:
-            return self._plain(
-                await self._writer.write("PATCH", path, patch, style, fieldManager=manager)
-            )
 
         async def attempt() -> Object:
-            body = await self._guarded(patch, subresource)
+            body = await self._guarded(patch, subresource) if itself else patch
             answer = await self._writer.write("PATCH", path, body, style, fieldManager=manager)
-            return self._primary.keep(body, answer) if subresource in (None, "status") else answer
+            whole = itself and subresource in (None, "status")
+            return self._primary.keep(body, answer) if whole else answer
 
-        return self._plain(await (despite_conflicts(attempt) if subresource else attempt()))
+        answer = await (despite_conflicts(attempt) if itself and subresource else attempt())
+        self._note_patch(place, patch, before, answer, manager, subresource)
+        return self._plain(answer)
+
+    def _note_patch(
+        self,
+        place: Place,
+        patch: Object | builtins.list[Any],
+        before: Object | None,
+        answer: Object,
+        manager: str,
+        subresource: str | None,
+    ) -> None:
+        version = (answer.get("metadata") or {}).get("resourceVersion", "")
+        if before is not None and subresource in (None, "status"):
+            self._writer.changes.wrote(before, answer, manager, subresource == "status")
+        # A patch that changes nothing is answered with the version that the last one left.
+        elif version not in (
+            before and before["metadata"]["resourceVersion"],
+            self._patched.get(place),
+        ):
+            self._writer.changes.patched(place, patch, version)
+        self._patched.put(place, version)
 
     async def _guarded(self, patch: Object | builtins.list[Any], subresource: str | None) -> Any:
         """A patch that can reach the run's object, and no namesake."""
@@ -216,16 +250,18 @@ class LiveBackend(Backend):
     async def delete(self, kind: KindLike, name: str, namespace: str | None) -> bool:
         if kind_of(kind) in self._unserved:
             return False
-        _, path = await self._locate(kind, name, namespace)
+        place, path = await self._locate(kind, name, namespace)
         options: Object = {"propagationPolicy": "Background"}
         if path == self._primary.path:
             options["preconditions"] = {"uid": self._primary.key.uid}
         try:
-            await self._writer.write("DELETE", path, options)
+            answer = await self._writer.write("DELETE", path, options)
         except ApiError as error:
             if error.status == 404 or (error.status == 409 and "preconditions" in options):
                 return False
             raise
+        uid = (answer.get("metadata") or {}).get("uid") or (answer.get("details") or {}).get("uid")
+        self._writer.changes.removed(place, uid or "")
         return True
 
     async def delete_children(self, kind: KindLike, name: str | None) -> None:

@@ -69,19 +69,29 @@ class ChildRequests:
             for place, body in found.items()
         }
 
+    def last_seen(self, place: Place) -> Object | None:
+        """A child as the run was sent it or last wrote it, if that is known at no cost."""
+        writes = self._writer.log.about(place.kind, place.name)
+        written = [one.body for one in writes if one.key[:2] == place[1:]]
+        body = written[-1] if written else self._sent.get(place)
+        return codec.loads(body) if body and place not in self.changed_unseen else None
+
     async def read(self, place: Place) -> Object | None:
         live = await self._client.find(await self._path(place))
         return live and self._noted(live)
 
-    async def apply(self, place: Place, body: Object, manager: str) -> Object:
-        path = await self._path(place)
+    async def apply(self, live: Object | None, body: Object, manager: str) -> Object:
+        path = await self._path(Place.of(body))
         params = {"content_type": APPLY_PATCH, "fieldManager": manager, "force": "true"}
         answer = await self._send("PATCH", path, body, params)
+        self._writer.changes.wrote(live, answer, manager, status="status" in body)
         return self._primary.keep(body, answer) if path == self._primary.path else answer
 
     async def create(self, body: Object, manager: str) -> Object:
         path = (await self._client.endpoint(Kind.of(body))).path(body["metadata"].get("namespace"))
-        return await self._send("POST", path, body, {"fieldManager": manager})
+        answer = await self._send("POST", path, body, {"fieldManager": manager})
+        self._writer.changes.wrote(None, answer, manager)
+        return answer
 
     async def list_children(self, kind: Kind, name: str | None) -> Iterable[Object]:
         endpoint, (home, _, uid) = await self._client.endpoint(kind), self._primary.key
@@ -119,13 +129,18 @@ class ChildRequests:
 
     async def edit(self, live: Object, metadata: Object) -> Object:
         patch = {"metadata": {**metadata, "resourceVersion": live["metadata"]["resourceVersion"]}}
-        return await self._if_unchanged("PATCH", live, patch, MERGE_PATCH)
+        answer = await self._if_unchanged("PATCH", live, patch, MERGE_PATCH)
+        # Fields that are handed over are not repaired.
+        before = {**live, "metadata": live["metadata"] | {"managedFields": None}}
+        self._writer.changes.wrote(before, answer, "")
+        return answer
 
-    async def delete(self, live: Object, foreground: bool = False) -> None:
+    async def delete(self, live: Object, action: str, foreground: bool = False) -> None:
         same = {name: live["metadata"][name] for name in ("uid", "resourceVersion")}
         policy = "Foreground" if foreground else "Background"
         options = {"propagationPolicy": policy, "preconditions": same}
         await self._if_unchanged("DELETE", live, options)
+        self._writer.changes.removed(Place.of(live), same["uid"], action)
 
     async def owner_is_as_shown(self) -> bool:
         return await self._primary.is_as_shown()

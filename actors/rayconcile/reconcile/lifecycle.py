@@ -22,8 +22,10 @@ from rayconcile.kube.client import Client
 from rayconcile.kube.discovery import is_served_in_any_version
 from rayconcile.kube.kinds import Endpoint
 from rayconcile.model.resource import InvalidObjectError
+from rayconcile.observe import tracing
 from rayconcile.observe.logs import RunLog, Subject, authors_traceback, described, subject
 from rayconcile.reconcile.backend import Home, LiveBackend
+from rayconcile.reconcile.change_log import ChangeLog, dotted
 from rayconcile.reconcile.events import NAMESPACE_CLOSED, FailureLimiter, post_event, post_events
 from rayconcile.reconcile.expiring import Expiring
 from rayconcile.reconcile.finalizers import KEPT, Finalizers
@@ -64,7 +66,7 @@ class Runner:
         self.cached_kinds = set(plan.watched_kinds)
         self.finalizers = Finalizers(plan, spec, client)
         self.managers = Managers.of(plan, spec)
-        self.settled_status = Expiring[int]()
+        self.settled_status, self.patched = Expiring[int](), Expiring[str]()
         self.failures, self.held_prunes = FailureLimiter(), FailureLimiter()
 
     async def perform(self, run: Run, ticket: Ticket) -> Outcome:
@@ -72,7 +74,13 @@ class Runner:
         ticket.task, tracker = asyncio.current_task(), Tracker(self._ray_work)
         ticket.on_stop = tracker.stop
         try:
-            return await _Lifecycle(self, run, ticket, tracker).run()
+            lifecycle = _Lifecycle(self, run, ticket, tracker)
+            if run.queued is None:
+                return await lifecycle.run()
+            with tracing.run_span(run.purpose, self.spec.kind, run.queued, run.attempt) as ended:
+                outcome = await lifecycle.run()
+                ended(outcome.verdict, outcome.error)
+                return outcome
         except BaseException as error:
             # With no outcome, the object would stay locked.
             return Outcome(run.id, "error", error=type(error).__name__)
@@ -99,7 +107,7 @@ class _Lifecycle:
         self._subject = Subject(runner.spec.name, str(key_of(self._obj)), ticket.term.number)
         self._subject.note(self._obj)
         writes = WriteLog(runner.cached_kinds, run.writes, key_of(self._obj).uid)
-        self._writer = Writer(runner.client, ticket, runner.plan.name, writes)
+        self._writer = Writer(runner.client, ticket, runner.plan.name, writes, ChangeLog())
         self._buffer = Buffer()
         self._began = self._reconciled = False
         self._held_back = ""
@@ -113,7 +121,9 @@ class _Lifecycle:
             if self._keeps_ready and (result or self._reconciled):
                 self._buffer.ready_after(result, self._subject.scrub)
             await self._buffer.flush_status(self._backend.write_status)
-            log.debug("%s ended", self._run.purpose)
+            if log.isEnabledFor(logging.DEBUG):
+                fields = ", ".join(map(dotted, self._primary.fields))
+                log.debug("%s ended%s", self._run.purpose, fields and f", and updated {fields}")
             outcome = await self._outcome_of(result)
         except BaseException as error:
             outcome = self._judge(error)
@@ -124,14 +134,15 @@ class _Lifecycle:
         if outcome.verdict == "cancelled" and self._buffer.events:
             await self._post_parting_events()
         primary, refused = self._primary, self._ticket.refused_writes
-        return replace(
-            outcome,
+        return outcome._replace(
             written=primary.written,
             echoes=tuple(primary.echoes),
             refused_writes=refused,
             writes=tuple(self._writer.log.writes.values()),
             fingerprints=frozenset(self._backend.children.fingerprints),
             held_back=self._held_back,
+            changes=tuple(self._writer.changes.writes),
+            own_fields=tuple(primary.fields),
         )
 
     @property
@@ -163,6 +174,9 @@ class _Lifecycle:
             runner, self._run, primary, self._writer, self._subject, self._buffer
         )
         self._began = True
+        for fight in self._run.fights:
+            log.warning("%s", fight)
+            self._buffer.events.append(RecordedEvent("Fight", fight, warning=True))
         if self._run.purpose == "depart":
             return await self._depart()
         if self._run.reread or self._run.reattach:
@@ -349,7 +363,7 @@ class _Lifecycle:
         except RayconcileError as error:
             if described(error) != outcome.error:
                 log.error("the status was not written: %s", error)
-            outcome = replace(outcome, verdict="error", error=outcome.error or described(error))
+            outcome = outcome._replace(verdict="error", error=outcome.error or described(error))
             # `Ready` must not stay true because the server refuses the rest of the status.
             if unready and buffer.status:
                 with contextlib.suppress(RayconcileError):

@@ -14,7 +14,7 @@ from tenacity import AsyncRetrying, wait_exponential, wait_random
 from rayconcile.api.state import NO_STATE
 from rayconcile.clock import Clock, now
 from rayconcile.errors import ConfigError, RayconcileError
-from rayconcile.observe.logs import authors_traceback, shown
+from rayconcile.observe.logs import authors_traceback, described, shown
 
 CLOSE_WITHIN = 5.0
 """How long a process that is stopping waits for clean-up."""
@@ -117,8 +117,7 @@ class Lifespan:
             raise RayconcileError(self._failure) from None
 
     def _fail(self, name: str, error: BaseException) -> None:
-        cause = "" if isinstance(error, RayconcileError) else f"{type(error).__name__}: "
-        self._failure, self._starting = f"the lifespan {name} failed: {cause}{shown(error)}", None
+        self._failure, self._starting = f"the lifespan {name} failed: {described(error)}", None
         log.error("%s; trying again", self._failure, extra={"trace": authors_traceback(error)})
         self._settled.set()
 

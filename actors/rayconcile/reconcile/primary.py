@@ -45,6 +45,8 @@ class Primary:
         self.key = key_of(obj)
         self.gone = False
         self.echoes: list[str] = []
+        self.fields: list[str] = []
+        """The JSON pointers at which `edit` has changed it."""
         self.endpoint = endpoint
         self.path = endpoint.path(self.key.namespace, self.key.name)
         self._given = obj
@@ -145,6 +147,8 @@ class Primary:
                 continue
             to_the_object = status and path == self.path
             ignored = to_the_object and codec.same(answer.get("status"), self.obj.get("status"))
+            if answer["metadata"]["resourceVersion"] != self.obj["metadata"]["resourceVersion"]:
+                self.fields += [step["path"] for step in patch if step["op"] != "test"]
             self.wrote(patch, answer)
             # A kind that has gained a status subresource ignores a status sent to the object.
             if not (ignored and await self._rediscover()):

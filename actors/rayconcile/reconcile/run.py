@@ -1,11 +1,15 @@
-"""What a consumer asks of a worker for one object, and what it hears back."""
+"""What a consumer asks of a worker for one object, and what it hears back.
 
-from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+They are tuples, since every run makes and pickles them, and a frozen dataclass is slower at both.
+"""
+
+from typing import Literal, NamedTuple, TypeAlias
 
 from rayconcile.api.context import EventType
 from rayconcile.children.copies import Copies
 from rayconcile.kube.kinds import Kind
+from rayconcile.observe.changes import Write
+from rayconcile.observe.tracing import Queued
 from rayconcile.watch.store import Record
 from rayconcile.watch.written import Written
 
@@ -19,8 +23,7 @@ Verdict: TypeAlias = Literal[
 ]
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     id: int
     purpose: Purpose
     body: bytes
@@ -30,7 +33,7 @@ class Run:
     """The last run ended with no report, so `body` may be older than its writes."""
     writes: tuple[Written, ...] = ()
     """What its object's earlier runs wrote, and the watches may not show yet."""
-    children: Copies = field(default_factory=dict)
+    children: Copies = {}  # noqa: RUF012
     installation: str = ""
     """The field manager that holds the finalizers of this installation's objects."""
     reattach: bool = False
@@ -43,10 +46,13 @@ class Run:
     """The object seems to have been deleted with its finalizer still on it."""
     unserved: frozenset[Kind] = frozenset()
     """The optional kinds that the cluster lacks."""
+    fights: tuple[str, ...] = ()
+    """Those that its object has yet to get an Event for."""
+    queued: Queued | None = None
+    """Only while tracing."""
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     run_id: int
     verdict: Verdict
     after: float = 0.0
@@ -67,3 +73,6 @@ class Outcome:
     held_back: str = ""
     """Which children were not pruned, and why."""
     waits_for: str = ""
+    changes: tuple[Write, ...] = ()
+    own_fields: tuple[str, ...] = ()
+    """The JSON pointers of the status fields and finalizers that it changed."""

@@ -11,6 +11,7 @@ from rayconcile.kube.secrets import values_in
 from rayconcile.kube.transport import Params
 from rayconcile.leader.fence import REFUSAL
 from rayconcile.observe.redaction import without_echoes
+from rayconcile.reconcile.change_log import ChangeLog
 from rayconcile.reconcile.ticket import Ticket
 from rayconcile.watch.written import WriteLog
 
@@ -23,6 +24,7 @@ class Writer:
     ticket: Ticket
     field_manager: str
     log: WriteLog
+    changes: ChangeLog
     parting: bool = False
     """Whether it writes for a run that was cancelled, as far as the term allows."""
 

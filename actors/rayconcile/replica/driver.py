@@ -16,6 +16,7 @@ from rayconcile.api.plan import Plan
 from rayconcile.backends.opening import open_backend
 from rayconcile.backends.roles import Backend, Launch
 from rayconcile.kube.credentials import Credentials, Source
+from rayconcile.observe import tracing
 from rayconcile.observe.logs import LogStyle
 from rayconcile.observe.server import listen, serving
 from rayconcile.replica.parts import Parts
@@ -35,6 +36,7 @@ def drive(plan: Plan, modules: Sequence[ModuleType], root: Path) -> None:
     settings = plan.settings
     style = LogStyle(settings.log_level, settings.log_format == "json", sys.stderr.isatty())
     style.install()
+    tracing.start(plan.name)
     for number in _STOP_SIGNALS:
         signal.signal(number, _stop_early)
     credentials = Credentials(Source.discover())
@@ -54,6 +56,7 @@ def drive(plan: Plan, modules: Sequence[ModuleType], root: Path) -> None:
         try:
             asyncio.run(_serve(plan, backend, webhooks, listener))
         finally:
+            tracing.flush()
             for number in _STOP_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
     log.info("stopped")

@@ -14,7 +14,7 @@ async def preflight(plan: Plan, credentials: Credentials) -> Source:
     """Returns the source with which other processes prove that they reach this cluster."""
     client = Client(credentials)
     try:
-        await _reach(client)
+        await reach(client)
         if plan.controllers and plan.settings.fence == "server":
             await _find_fence(client, plan.name, plan.lease_namespace(credentials.namespace))
         return await client.pinned_source()
@@ -22,7 +22,7 @@ async def preflight(plan: Plan, credentials: Credentials) -> Source:
         await client.close()
 
 
-async def _reach(client: Client) -> None:
+async def reach(client: Client) -> None:
     try:
         await client.request("GET", "/api", timeout=_PATIENCE)
     except ApiError as error:

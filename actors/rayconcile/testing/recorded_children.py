@@ -33,8 +33,8 @@ class RecordedChildren:
     async def read(self, place: Place) -> Object | None:
         return self._store.whole(Address.of(place))
 
-    async def apply(self, place: Place, body: Object, manager: str) -> Object:
-        return self._store.apply(Address.of(place), body, manager)
+    async def apply(self, live: Object | None, body: Object, manager: str) -> Object:
+        return self._store.apply(Address.of(Place.of(body)), body, manager)
 
     async def create(self, body: Object, manager: str) -> Object:
         if (address := Address.of(Place.of(body))) in self._store.objects:
@@ -55,7 +55,7 @@ class RecordedChildren:
         self._store.put_whole(Address.of(Place.of(live)), edited)
         return edited
 
-    async def delete(self, live: Object, foreground: bool = False) -> None:
+    async def delete(self, live: Object, action: str, foreground: bool = False) -> None:
         self._delete(address := Address.of(Place.of(live)))
         self._store.lives[address] += address not in self._store.objects
 

@@ -60,9 +60,10 @@ class Recorder(Writes):
         namespace: str = "default",
         state: Any = None,
         not_served: Iterable[KindLike] = (),
+        dry_run: bool = False,
     ) -> None:
         self.state = NO_STATE if state is None else state
-        self._namespace = namespace
+        self._namespace, self.dry_run = namespace, dry_run
         self._store = MemoryStore()
         self._store.not_served.update(
             map(kind_of, [not_served] if isinstance(not_served, str | type) else not_served)
@@ -73,6 +74,11 @@ class Recorder(Writes):
         self._reset()
         for obj in existing:
             self.add(obj)
+
+    @property
+    def objects(self) -> list[Object]:
+        """All the stored objects, in the order in which they were made."""
+        return list(self._store.objects.values())
 
     def add(self, obj: Any, *, owner: Any = None) -> None:
         """Put an object in, or replace it. With an `owner` it is that object's child."""
@@ -184,7 +190,7 @@ class Recorder(Writes):
             self.conditions.setdefault(one.get("type"), one)
 
     def _reset(self) -> None:
-        super().__init__()
+        super().__init__(self.dry_run)
         self.result, self.status, self.conditions, self.events = None, {}, {}, []
         self.tracked = []
 

@@ -2,7 +2,6 @@
 
 import builtins
 import copy
-import re
 import uuid
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
@@ -20,7 +19,7 @@ from rayconcile.errors import ApiError, ConfigError
 from rayconcile.kube.bodies import encode
 from rayconcile.kube.kinds import Kind, Object
 from rayconcile.kube.ownership import adopt
-from rayconcile.kube.selectors import LabelSelector, check_field_selector
+from rayconcile.kube.selectors import LabelSelector, matches_fields
 from rayconcile.kube.subresources import not_served, request_for
 from rayconcile.model.resource import KindLike, kind_of, read_as, resource_in
 from rayconcile.reconcile.patches import status_patch
@@ -42,6 +41,7 @@ _USUAL_SUBRESOURCES = "approval scale status"
 
 @dataclass(eq=False)
 class Writes:
+    dry_run: bool = False
     applied: list[Object] = field(default_factory=list)
     created: list[Object] = field(default_factory=list)
     patched: list[tuple[str, str, Any]] = field(default_factory=list)
@@ -65,6 +65,10 @@ class RecordingBackend(Backend):
         cluster = RecordedChildren(store, self._owner["metadata"]["uid"], spec.owns, self._delete)
         self.children = Children(cluster, managers, self._owner, buffer)
         self._model = resource_in(spec.model)
+
+    @property
+    def dry_run(self) -> bool:
+        return self._writes.dry_run
 
     def check(self) -> None:
         """A recorded run is never cancelled."""
@@ -106,7 +110,7 @@ class RecordingBackend(Backend):
             _typed(kind, obj)
             for address, obj in sorted(self._store.objects.items(), key=lambda item: str(item[0]))
             if address.kind == wanted and (within == "*" or address.namespace in (None, within))
-            if labels.matches(obj) and _has_fields(obj, field_selector or "")
+            if labels.matches(obj) and matches_fields(obj, field_selector or "")
             if index is None or (spec is not None and spec.files(obj, index[1]))
         ]
 
@@ -261,16 +265,3 @@ def _seen(obj: Object) -> Object:
 
 def _typed(kind: KindLike, obj: Object) -> Any:
     return read_as(kind, copy.deepcopy(obj))
-
-
-def _has_fields(obj: Object, selector: str) -> bool:
-    if selector:
-        check_field_selector(selector)
-    for path, sign, wanted in re.findall(r"([^,=!]+)(!=|==?)([^,]*)", selector):
-        value: Any = obj
-        for step in path.strip().split("."):
-            value = value.get(step, "") if isinstance(value, dict) else ""
-        text = str(value).lower() if isinstance(value, bool) else str(value)
-        if (text == wanted) == (sign == "!="):
-            return False
-    return True

@@ -9,6 +9,7 @@ from rayconcile.watch.subscription import Subscription
 
 _BROADCAST_DELAY = 0.05
 """A burst of changes costs one pass."""
+_MOST_REASONS = 3
 
 
 class Passes:
@@ -16,6 +17,8 @@ class Passes:
         self._subscription, self._slicer = subscription, slicer
         self._passes: deque[Iterator[object]] = deque()
         self._task: asyncio.Task[None] | None = None
+        self._reasons: dict[str, str] = {}
+        """Those of the broadcast that is pending."""
         self._broadcast: asyncio.TimerHandle | None = None
 
     @property
@@ -30,10 +33,13 @@ class Passes:
             self._broadcast = None
             # Passes must not pile up behind one that takes longer than the changes do.
             if self._passes:
-                self.broadcast(reason)
-            else:
-                self.wake(self._subscription.members, reason, backlog=True)
+                return self.broadcast(reason)
+            reasons, self._reasons = list(self._reasons.values()), {}
+            uids, wake = list(self._subscription.members), self._subscription.wake
+            self.start(wake(uid, one, True) for uid in uids for one in reasons)
 
+        if len(self._reasons) < _MOST_REASONS:
+            self._reasons.setdefault(reason, reason)
         if self._broadcast is None:
             self._broadcast = asyncio.get_running_loop().call_later(_BROADCAST_DELAY, send)
 
@@ -46,6 +52,7 @@ class Passes:
 
     def cancel(self) -> None:
         self._passes.clear()
+        self._reasons.clear()
         if self._broadcast is not None:
             self._broadcast.cancel()
             self._broadcast = None

@@ -11,6 +11,7 @@ from rayconcile.kube.kinds import Object
 from rayconcile.kube.ownership import OWNER_LABEL
 from rayconcile.model.resource import read_as
 from rayconcile.observe.logs import log_failure
+from rayconcile.watch.causes import OtherObject
 from rayconcile.watch.feed import Change
 from rayconcile.watch.index import Index
 from rayconcile.watch.passes import Passes
@@ -44,7 +45,8 @@ class SecondaryRoute:
             return
         if self._watch is not None and event not in self._watch.on:
             return
-        reason = f"{event} of {change.obj['kind']} {change.last.key}"
+        mark = change.last.key.uid if change.new is None else change.last.version
+        reason = OtherObject(event, f"{change.obj['kind']} {change.last.key}", mark)
         try:
             self._route(change, reason)
         except BaseException as error:

@@ -21,7 +21,7 @@ def pack(obj: Object, managers: bool = False) -> bytes:
         meta = dict(obj["metadata"])
         entries = meta.pop("managedFields")
         if managers:
-            meta["managedFields"] = [one for one in entries if "subresource" not in one]
+            meta["managedFields"] = [one for one in entries if one.get("subresource") != "status"]
         obj = {**obj, "metadata": meta}
     # orjson returns its working buffer, which is many times too large to keep.
     return memoryview(codec.dumps(obj)).tobytes()

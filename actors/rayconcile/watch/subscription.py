@@ -15,6 +15,7 @@ from rayconcile.clock import Clock, now
 from rayconcile.kube.finalizers import PRESENT
 from rayconcile.kube.kinds import Object
 from rayconcile.observe.logs import log_failure
+from rayconcile.watch.causes import Causes
 from rayconcile.watch.echoes import Echoes
 from rayconcile.watch.feed import Change, Feed
 from rayconcile.watch.gatekeeper import Gatekeeper, Marks
@@ -49,6 +50,8 @@ class Progress:
     due: float | None = None
     reason: str = ""
     """Why it was last enqueued."""
+    causes: Causes | None = None
+    """Every change since its last run began."""
     fingerprints: frozenset[bytes] = frozenset()
     held_back: str = ""
     waits_for: str = ""

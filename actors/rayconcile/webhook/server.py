@@ -20,6 +20,7 @@ from rayconcile.kube import codec
 from rayconcile.kube.client import Client
 from rayconcile.kube.credentials import Credentials
 from rayconcile.kube.kinds import Object
+from rayconcile.observe import tracing
 from rayconcile.reconcile.lifespan import Lifespan
 from rayconcile.webhook.admission import Admitter
 from rayconcile.webhook.calls import Caller, Failure
@@ -117,6 +118,7 @@ def _admission(admitter: Admitter, metrics: Metrics) -> Callable[[web.Request], 
         decision = await admitter.decide(request)
         result = "failed" if decision.failure else "denied" if decision.refusal else "allowed"
         metrics.decisions.labels(spec.path, result).inc()
+        tracing.note_result(result)
         if decision.failure and decision.failure.cause:
             metrics.panics.inc()
         head = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"}
@@ -141,6 +143,7 @@ def _conversion(
             response["result"] = {"status": "Failure", "message": str(failure)}
         result = "allowed" if "convertedObjects" in response else "failed"
         metrics.decisions.labels(CONVERSION_PATH, result).inc()
+        tracing.note_result(result)
         head = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "ConversionReview"}
         return head | {"response": response}
 
@@ -158,7 +161,8 @@ def _measured(
         began, code = time.perf_counter(), 500
         in_flight.inc()
         try:
-            body = codec.dumps(await answer(http))
+            with tracing.webhook_span(path, http.headers):
+                body = codec.dumps(await answer(http))
             code = 200
             return web.Response(body=body, content_type="application/json")
         except web.HTTPException as refusal:

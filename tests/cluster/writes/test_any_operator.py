@@ -3,6 +3,7 @@
 `MORE_SEEDS=100-200 pytest test_any_operator.py` tries more. A failure shows what was drawn.
 """
 
+import asyncio
 import base64
 import os
 import random
@@ -11,7 +12,14 @@ from dataclasses import dataclass, field
 import pytest
 
 from rayconcile import Operator, Waiting
+from rayconcile.api.operator import plan_of
+from rayconcile.kube.credentials import Credentials, Source
+from rayconcile.model.diff import differences
+from rayconcile.preview.dry_client import DryRunClient
+from rayconcile.preview.findings import findings_of
+from rayconcile.preview.session import Session
 from rayconcile.testing import Recorder, wait_for
+from rayconcile.watch.store import key_of
 
 OWNER, MAP, SPACE = "writes.example.com/v1/Owner", "v1/ConfigMap", "v1/Namespace"
 FOREIGN = "example.com/theirs"
@@ -75,7 +83,8 @@ class Owner:
 
 
 class Draw:
-    def __init__(self, seed, kube, in_process):
+    def __init__(self, seed, kube, in_process, kubeconfig):
+        self.kubeconfig = kubeconfig
         self.rng = rng = random.Random(seed)
         self.kube, self.in_process, self.name = kube, in_process, kube.namespace
         names = ["one", "two"][: rng.choice([1, 2, 2, 2])]
@@ -122,14 +131,17 @@ class Draw:
                 controller.finalizer(finalize)
         return controllers
 
-    def start(self, side):
-        self.declare(operator := Operator(self.name), side)
+    def settings(self, side):
         settings = {**TIMINGS, **self.shards, "lease_namespace": f"{self.name}-{side}"}
         if self.split == "namespaces":
             settings |= {"namespace": None, "namespace_selector": f"{self.name}={side}"}
         else:
             settings["namespace"] = f"{self.name}-a"
-        self.replicas[side] = self.in_process(operator, **settings)
+        return settings
+
+    def start(self, side):
+        self.declare(operator := Operator(self.name), side)
+        self.replicas[side] = self.in_process(operator, **self.settings(side))
 
     def live(self, owner):
         return self.kube.get(OWNER, owner.name, owner.namespace)
@@ -273,8 +285,47 @@ class Draw:
         if meanwhile is not None:
             print(f"  meanwhile: {meanwhile.__name__}")
             meanwhile(owner)
-        if side not in self.replicas:
+        if meanwhile in (self.edit, self.restore):
+            self.start_as_planned(side)
+        elif side not in self.replicas:
             self.start(side)
+
+    def start_as_planned(self, side):
+        """The installation changes the children that a plan lists, in the fields that it lists."""
+
+        def children():
+            found = (obj for space in self.spaces for obj in self.kube.list(MAP, space))
+            return {str(key_of(obj)): obj for obj in found}
+
+        def changes(before, after):
+            found = dict.fromkeys(after.keys() - before.keys(), "create")
+            found |= dict.fromkeys(before.keys() - after.keys(), "prune")
+            for name in before.keys() & after.keys():
+                if fields := differences(before[name], after[name]):
+                    found[name] = {one.path for one in fields}
+            return found
+
+        before, planned = children(), asyncio.run(self.planned(side))
+        assert children() == before
+        self.start(side)
+        self.check()
+        wait_for(lambda: changes(before, children()) == planned, message=str(planned))
+
+    async def planned(self, side):
+        self.declare(operator := Operator(self.name, **self.settings(side)), side)
+        client = DryRunClient(Credentials(Source.from_kubeconfig(self.kubeconfig)))
+        session = Session(plan_of(operator), client, None)
+        await session.run((), (), lambda done, total: None)
+        await client.close()
+        found = {}
+        for change in (one for obj in findings_of(session) for one in obj.changes):
+            if change.kind == MAP and change.action != "update":
+                found[change.object] = change.action
+            elif change.kind == MAP and not isinstance(
+                known := found.get(change.object, set()), str
+            ):
+                found[change.object] = known | {one.path for one in change.fields}
+        return found
 
     def restart_side(self, side):
         self.replicas.pop(side).stop()
@@ -326,8 +377,8 @@ def content(child):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_nothing_is_lost_and_the_recorder_agrees(owner_kind, kube, in_process, seed):
-    draw = Draw(seed, kube, in_process)
+def test_nothing_is_lost_and_the_recorder_agrees(control_plane, owner_kind, kube, in_process, seed):
+    draw = Draw(seed, kube, in_process, control_plane.kubeconfig)
     for side in draw.sides:
         draw.start(side)
     steps = [draw.edit] * 9 + [draw.restart] * 3 + [draw.foreign_write, draw.move] * 2

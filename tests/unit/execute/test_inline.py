@@ -127,6 +127,6 @@ def test_only_runs_that_call_a_plain_handler_are_paced(
     executor = executor_for([replace(spec, handler=handler)], lambda *_: None)
     jobs = [new_job() for _ in range(50)]
     for job in jobs:
-        job.run = replace(job.run, purpose=purpose)
+        job.run = job.run._replace(purpose=purpose)
         executor.submit(job)
     assert (jobs[-1].place is None) == paced

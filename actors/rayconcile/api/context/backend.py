@@ -14,6 +14,9 @@ from rayconcile.model.resource import KindLike
 class Backend(ABC):
     """A namespace of `None` is the object's own, and `"*"` is every namespace."""
 
+    @property
+    @abstractmethod
+    def dry_run(self) -> bool: ...
     @abstractmethod
     def check(self) -> None: ...
     @abstractmethod

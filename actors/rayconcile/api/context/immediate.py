@@ -52,6 +52,11 @@ class Immediate(Generic[State]):
         self._buffer = buffer
         self._model = model
 
+    @property
+    def dry_run(self) -> bool:
+        """True under `plan` and `render`. Skip every effect outside Kubernetes when it is."""
+        return self._backend.dry_run
+
     def check(self) -> None:
         """Raise `RunCancelled` once the run is cancelled or leadership is lost."""
         self._backend.check()

@@ -1,6 +1,6 @@
-"""Lets `rayconcile chaos` see the Ray work that a run starts, whether or not it is tracked.
+"""Lets `rayconcile chaos` and tracing see the Ray work that a run starts, tracked or not.
 
-Ray has no hook for this, so its two ways of submitting work are replaced, in chaos runs alone.
+Ray has no hook for this, so its two ways of submitting work are replaced, and only for those two.
 """
 
 import contextlib
@@ -8,7 +8,10 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, Protocol
+
+from rayconcile.observe import tracing
 
 
 class Observer(Protocol):
@@ -24,10 +27,40 @@ class Observer(Protocol):
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
+@dataclass(frozen=True)
+class _Observers:
+    """What travels with one task."""
+
+    observer: Observer | None
+    parent: tracing.Parent | None
+
+    @classmethod
+    def now(cls) -> "_Observers | None":
+        observer, parent = _observer.get(), tracing.current_parent()
+        return cls(observer, parent) if observer or parent else None
+
+    @contextlib.contextmanager
+    def task(self, name: str) -> Iterator[None]:
+        install()
+        with contextlib.ExitStack() as stack:
+            if self.parent is not None:
+                stack.enter_context(self.parent.task(name))
+            if self.observer is not None:
+                stack.enter_context(observing(self.observer))
+                stack.enter_context(self.observer.task(name))
+            yield
+
+    def call(self, name: str) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for one in filter(None, (self.parent, self.observer)):
+            stack.enter_context(one.call(name))
+        return stack
+
+
 @contextlib.contextmanager
 def observing(observer: Observer) -> Iterator[None]:
     """It sees what the block submits, and what those tasks submit in turn."""
-    _install()
+    install()
     token = _observer.set(observer)
     try:
         yield
@@ -36,7 +69,7 @@ def observing(observer: Observer) -> Iterator[None]:
 
 
 @functools.cache
-def _install() -> None:
+def install() -> None:
     from ray.actor import ActorHandle
     from ray.remote_function import RemoteFunction
 
@@ -50,18 +83,17 @@ def _install() -> None:
         return functions(remote._language, _surrounded(remote._function), None, options)
 
     def submitted(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
-        observer = _observer.get()
+        observer = _Observers.now()
         if observer is not None and not self._function_name.startswith("rayconcile."):
             self, args = twin(self), (observer, *(args or ()))
         return submit(self, args, kwargs, **options)
 
     def called(self: Any, method_name: str, *args: Any, **options: Any) -> Any:
         answer = call_method(self, method_name, *args, **options)
-        observer, actor = _observer.get(), self._ray_actor_creation_function_descriptor
+        observer, actor = _Observers.now(), self._ray_actor_creation_function_descriptor
         if observer is not None and answer and not actor.module_name.startswith("rayconcile."):
             last = answer[-1] if isinstance(answer, list) else answer
-            pending = contextlib.ExitStack()
-            pending.enter_context(observer.call(f"{actor.class_name}.{method_name}"))
+            pending = observer.call(f"{actor.class_name}.{method_name}")
             final = last.completed() if hasattr(last, "completed") else last
             final.future().add_done_callback(lambda _: pending.close())
         return answer
@@ -72,14 +104,16 @@ def _install() -> None:
 def _surrounded(function: Callable[..., Any]) -> Callable[..., Any]:
     name = function.__name__
 
-    def returns(observer: Observer, /, *args: Any, **kwargs: Any) -> Any:
-        with observing(observer), observer.task(name):
+    def returns(observer: _Observers, /, *args: Any, **kwargs: Any) -> Any:
+        with observer.task(name):
             return function(*args, **kwargs)
 
-    def yields(observer: Observer, /, *args: Any, **kwargs: Any) -> Any:
-        with observing(observer), observer.task(name):
+    def yields(observer: _Observers, /, *args: Any, **kwargs: Any) -> Any:
+        with observer.task(name):
             yield from function(*args, **kwargs)
 
     chosen = yields if inspect.isgeneratorfunction(function) else returns
-    chosen.__name__ = name
+    # Ray names a task, and its errors, by these.
+    for attribute in ("__module__", "__name__", "__qualname__"):
+        setattr(chosen, attribute, getattr(function, attribute))
     return chosen

@@ -17,6 +17,7 @@ from rayconcile.backends.roles import Launch
 from rayconcile.errors import RayconcileError
 from rayconcile.kube.credentials import Source
 from rayconcile.model.resource import kind_of
+from rayconcile.observe import tracing
 from rayconcile.observe.logs import LogStyle
 from rayconcile.observe.reader import is_metric
 
@@ -61,6 +62,7 @@ class Program:
     source: Source = field(compare=False)
     lease_namespace: str
     log_style: LogStyle
+    otel: tracing.Variables = field(default=(), compare=False)
 
     @classmethod
     def pack(cls, launch: Launch) -> "Program":
@@ -76,7 +78,13 @@ class Program:
             code = _as_source(plan, launch.modules, launch.root)
         root = str(launch.root)
         return cls(
-            uuid.uuid4().hex, code, root, launch.source, launch.lease_namespace, launch.style
+            uuid.uuid4().hex,
+            code,
+            root,
+            launch.source,
+            launch.lease_namespace,
+            launch.style,
+            tracing.variables(),
         )
 
     def open(self) -> Plan:
@@ -90,6 +98,7 @@ class Program:
         # Again, in case the author's top level has configured logging.
         self.log_style.install()
         keep_reporting()
+        tracing.start(plan.name, self.otel)
         return plan
 
 

@@ -13,6 +13,7 @@ import threading
 import time
 
 from rayconcile.backends.ray import job_store
+from rayconcile.observe import request_metrics
 from rayconcile.observe.combiner import Combiner
 from rayconcile.observe.reader import REPORT_WITHIN, Reader, Reading
 
@@ -60,6 +61,7 @@ class _Reporter:
 @functools.cache
 def keep_reporting() -> _Reporter:
     """Call it once the author's modules are imported, in any process but the driver."""
+    request_metrics.register()
     return _Reporter()
 
 

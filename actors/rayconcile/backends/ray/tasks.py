@@ -26,6 +26,7 @@ from rayconcile.execute.worker import WorkerLoop
 from rayconcile.kube.client import Client
 from rayconcile.kube.credentials import Credentials
 from rayconcile.model.quantities import Shape
+from rayconcile.observe import tracing
 
 
 class _Link(RayActor):
@@ -58,6 +59,8 @@ def reconcile(program: Program, consumer: Any, worker: int) -> None:
         WorkerLoop(runners, link, Poll(worker, local_node(), os.getpid())).serve()
     finally:
         runners.rest()
+        # Ray may end an idle process with no warning.
+        tracing.flush()
 
 
 def reconcile_once(program: Program, consumer: Any, worker: int) -> None:

@@ -14,9 +14,10 @@ from ray._private.state import state
 from ray.actor import ActorHandle
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
-from rayconcile.backends.ray import job_store
+from rayconcile.backends.ray import job_store, observed
 from rayconcile.backends.ray.calls import live_nodes, local_node
 from rayconcile.backends.ray.task_names import name_tasks
+from rayconcile.observe import tracing
 
 GRACE = 1.0
 """An interrupted task has this long to clean up, which also spares Ray starting a new process."""
@@ -27,6 +28,8 @@ log = logging.getLogger("rayconcile")
 class TrackedWork:
     def __init__(self) -> None:
         name_tasks()
+        if tracing.is_on():
+            observed.install()
 
     def adopt(self, work: object) -> bool:
         if isinstance(work, PlacementGroup):

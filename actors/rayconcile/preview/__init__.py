@@ -1,0 +1,1 @@
+"""Shows what an operator would do: `render` with no cluster, and `plan` against a live one."""

@@ -1,0 +1,56 @@
+"""The objects in the files given with `-f`."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rayconcile.config.source import Limits, display, read
+from rayconcile.errors import ConfigError
+from rayconcile.kube.kinds import Kind, Object, segment
+
+_LIMITS = Limits(size=16 * 2**20, depth=128, values=2_000_000)
+_SERVERS_OWN = ("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields")
+
+
+def read_objects(paths: Iterable[Path]) -> list[Object]:
+    """A `List` stands for its items. Of two documents for one object, the later one counts."""
+    objects: dict[tuple[str, ...], Object] = {}
+    for path in paths:
+        source, before = read(path, _LIMITS), len(objects)
+        for line, problem in source.problems:
+            raise ConfigError(f"{display(path)}:{line}: {problem}")
+        for node in source.documents:
+            for obj in _items(node.value, f"{display(path)}:{node.line}"):
+                kind, meta = Kind.of(obj), obj["metadata"]
+                objects[kind.group, kind.name, meta.get("namespace") or "", meta["name"]] = obj
+        if not source.documents and len(objects) == before:
+            raise ConfigError(f"{display(path)} holds no object; add one")
+    return list(objects.values())
+
+
+def without_servers_own(obj: Object) -> Object:
+    meta = {name: value for name, value in obj["metadata"].items() if name not in _SERVERS_OWN}
+    return {**obj, "metadata": meta}
+
+
+def _items(value: Any, where: str) -> Iterator[Object]:
+    if isinstance(value, dict) and value.get("kind") == "List":
+        for item in value.get("items") or ():
+            yield from _items(item, where)
+        return
+    meta = value.get("metadata") if isinstance(value, dict) else None
+    if not isinstance(meta, dict) or not all((value.get("apiVersion"), value.get("kind"))):
+        raise ConfigError(f"{where}: an object needs apiVersion, kind and metadata.name; add them")
+    try:
+        Kind.of(value)
+        segment(meta.get("name") or "")
+        segment(meta.get("namespace") or "default")
+        for section in ("labels", "annotations"):
+            texts = meta.get(section) or {}
+            if not isinstance(texts, dict) or not all(
+                isinstance(one, str) for one in texts.values()
+            ):
+                raise ConfigError(f"each of metadata.{section} must be text; put numbers in quotes")
+    except ConfigError as error:
+        raise ConfigError(f"{where}: {error}") from None
+    yield value
