@@ -14,6 +14,7 @@ from benchmarks.cancellation import cancellation
 from benchmarks.namespaces import namespace_cpu, namespace_memory
 from benchmarks.results import Results
 from benchmarks.testbed import CORES, NAMES, Testbed
+from benchmarks.tracing import tracing
 
 _CHART = Path(__file__).parents[2] / "docs/benchmarks.svg"
 _PANELS = {
@@ -29,9 +30,10 @@ _LOAD = (speed.waiting, speed.stragglers, speed.nodes, handover.handover)
 _MEMORY = (memory.growth, memory.million, memory.relists, memory.endurance)
 _SHARING = (sharing.kinds, sharing.crashes, sharing.turns)
 _FEATURES = (cache.cache, cancellation, admission.admission, namespace_cpu, namespace_memory)
+_SEEING = (children.plan, tracing)
 _LOCAL = (local.local, local.local_latency, local.plain_handlers, local.reload)
 _SHARDS = (shards.shard_speed, shards.shard_memory, shards.shard_failover)
-_ALL = (*_SPEED, *_LOAD, *_MEMORY, *_SHARING, *_FEATURES, *_LOCAL, *_SHARDS)
+_ALL = (*_SPEED, *_LOAD, *_MEMORY, *_SHARING, *_FEATURES, *_SEEING, *_LOCAL, *_SHARDS)
 BENCHMARKS = {one.__name__: one for one in _ALL}
 
 

@@ -1,6 +1,9 @@
 """The work that operators mostly do: applying children, and finding that nothing has changed."""
 
+import os
 import re
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -8,12 +11,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.results import Results
-from benchmarks.testbed import Contender, Testbed
+from benchmarks.testbed import CONTENDERS, Contender, Testbed
 from rayconcile.testing import wait_for
 
 FRESH, RESYNC = "fresh parents/s from the first run", "resynced parents/s from the first run"
 _REQUESTS, _FRESH_REQUESTS = "requests a parent in the resync", "requests a fresh parent"
 _FROM_LAUNCH = "s from launch to the resync's end"
+_WHOLE, _RUNS = "s from launch to the end", "s from the first run to the last"
+_PAGES, _OTHERS = "pages of lists", "requests that are no list"
 _KOPF = "kopf-handlers"
 _COUNTER = re.compile(
     r'^apiserver_request_total\{.*resource="(?:configmaps|secrets|deployments|samples)".*'
@@ -47,6 +52,43 @@ def children(testbed: Testbed, results: Results) -> None:
     results.target("fresh rate over kopf", results.ratio(FRESH, "rayconcile", _KOPF), least=1.5)
     results.target("resync rate over kopf", results.ratio(RESYNC, "rayconcile", _KOPF), least=10)
     results.target(_REQUESTS, results.largest(_REQUESTS), most=0)
+
+
+def plan(testbed: Testbed, results: Results) -> None:
+    """`rayconcile plan` over 2,000 settled parents of 3 children, beside the operator's resync"""
+    count = testbed.scaled(2000)
+    namespace, name = testbed.namespace([{}] * count), testbed.new_round()
+    with testbed.observe(namespace) as observer, _start(testbed, "rayconcile", namespace, name):
+        observer.wait(f"{name}:0", count)
+        _when_quiet(testbed)
+    command = [sys.executable, "-m", "rayconcile", "plan", "--check", "--namespace", namespace]
+    for _ in range(testbed.runs):
+        with _start(testbed, "rayconcile", namespace, name) as (running, runs):
+            began_at, done_at = _span(runs, count)
+            results.add(_RUNS, "rayconcile", done_at - began_at)
+            results.add(_WHOLE, "rayconcile", done_at - running.launched_at)
+        with tempfile.NamedTemporaryFile() as noted:
+            variables = {"BENCH_ROUND": name, "BENCH_RUNS": noted.name}
+            variables = {**os.environ, **variables, "KUBECONFIG": str(testbed.plane.kubeconfig)}
+            others, lists, launched_at = _when_quiet(testbed), _lists(testbed), time.time()
+            file = CONTENDERS / "children_on_rayconcile.py"
+            subprocess.run([*command, file], env=variables, check=True, capture_output=True)
+            results.add(_WHOLE, "plan", time.time() - launched_at)
+            began_at, done_at = _span(Path(noted.name), count)
+            results.add(_RUNS, "plan", done_at - began_at)
+            results.add(_PAGES, "plan", _lists(testbed) - lists)
+            results.add(_OTHERS, "plan", _when_quiet(testbed) - others)
+    results.show(_WHOLE, _RUNS, _PAGES, _OTHERS)
+    for figure in (_WHOLE, _RUNS):
+        results.target(
+            f"{figure}, over the resync's", results.ratio(figure, "plan", "rayconcile"), most=2
+        )
+    results.target(_OTHERS, max(results.samples[_OTHERS]["plan"]), most=0)
+
+
+def _lists(testbed: Testbed) -> float:
+    counter = re.compile(_COUNTER.pattern.replace("(?!LIST|WATCH)", "LIST"), re.MULTILINE)
+    return sum(map(float, counter.findall(testbed.plane.metrics())))
 
 
 @contextmanager
