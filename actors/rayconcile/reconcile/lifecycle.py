@@ -3,35 +3,31 @@
 import asyncio
 import contextlib
 import logging
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from rayconcile.api.conditions import condition
 from rayconcile.api.context import Context
 from rayconcile.api.context.buffer import Buffer, RecordedEvent
 from rayconcile.api.plan import ControllerSpec, Handler, Plan
-from rayconcile.api.results import FAILED, Requeue, Result, Waiting
+from rayconcile.api.results import Requeue, Result, Waiting
 from rayconcile.api.tracking import RayWork, Tracker
 from rayconcile.children.claims import hide_claims
 from rayconcile.children.managers import Managers
-from rayconcile.errors import ApiError, RayconcileError, RunCancelled, TerminalError
+from rayconcile.errors import ApiError, RunCancelled
 from rayconcile.kube import codec
 from rayconcile.kube.client import Client
 from rayconcile.kube.discovery import is_served_in_any_version
 from rayconcile.kube.kinds import Endpoint
-from rayconcile.model.resource import InvalidObjectError
 from rayconcile.observe import tracing
-from rayconcile.observe.logs import RunLog, Subject, authors_traceback, described, subject
+from rayconcile.observe.logs import RunLog, Subject, subject
 from rayconcile.reconcile.backend import Home, LiveBackend
 from rayconcile.reconcile.change_log import ChangeLog, dotted
-from rayconcile.reconcile.events import NAMESPACE_CLOSED, FailureLimiter, post_event, post_events
+from rayconcile.reconcile.ending import Ending, judge
+from rayconcile.reconcile.events import FailureLimiter
 from rayconcile.reconcile.expiring import Expiring
-from rayconcile.reconcile.finalizers import KEPT, Finalizers
+from rayconcile.reconcile.finalizers import Finalizers
 from rayconcile.reconcile.handlers import Handlers
 from rayconcile.reconcile.lifespan import Lifespan
-from rayconcile.reconcile.polling import POLL, next_look
 from rayconcile.reconcile.primary import Primary
 from rayconcile.reconcile.run import Outcome, Run
 from rayconcile.reconcile.shared_reads import SharedReads
@@ -43,7 +39,6 @@ from rayconcile.watch.written import WriteLog
 _WORK_ENDS = 5.0
 """The longest that tracked work holds its object after the run. Ray may not answer for minutes."""
 _PRUNE_AGAIN = 1.0
-_LONGEST_WAIT_MESSAGE = 1000
 log = logging.getLogger("rayconcile")
 
 
@@ -99,6 +94,7 @@ class Runner:
 class _Lifecycle:
     _primary: Primary
     _backend: LiveBackend
+    _ending: Ending
 
     def __init__(self, runner: Runner, run: Run, ticket: Ticket, tracker: Tracker) -> None:
         self._tracker = tracker
@@ -118,21 +114,21 @@ class _Lifecycle:
             result = await self._act()
             if self._reconciled and self._spec.prune and not isinstance(result, Waiting):
                 result = await self._prune(result)
-            if self._keeps_ready and (result or self._reconciled):
+            if self._ending.keeps_ready and (result or self._reconciled):
                 self._buffer.ready_after(result, self._subject.scrub)
             await self._buffer.flush_status(self._backend.write_status)
             if log.isEnabledFor(logging.DEBUG):
                 fields = ", ".join(map(dotted, self._primary.fields))
                 log.debug("%s ended%s", self._run.purpose, fields and f", and updated {fields}")
-            outcome = await self._outcome_of(result)
+            outcome = await self._ending.outcome_of(result)
         except BaseException as error:
-            outcome = self._judge(error)
+            outcome = judge(error, self._run, self._ticket, self._buffer)
         if not self._began:
             return outcome
         if outcome.verdict != "cancelled" and (outcome.error or self._buffer.events):
-            outcome = await self._wind_up(outcome)
+            outcome = await self._ending.wind_up(outcome)
         if outcome.verdict == "cancelled" and self._buffer.events:
-            await self._post_parting_events()
+            await self._ending.post_parting_events()
         primary, refused = self._primary, self._ticket.refused_writes
         return outcome._replace(
             written=primary.written,
@@ -145,25 +141,6 @@ class _Lifecycle:
             own_fields=tuple(primary.fields),
         )
 
-    @property
-    def _keeps_ready(self) -> bool:
-        """An object that has left the selector may be another installation's by now."""
-        return self._spec.ready_condition and self._run.purpose in ("reconcile", "finalize")
-
-    async def _outcome_of(self, result: Result) -> Outcome:
-        run, runner = self._run, self._runner
-        if result is None:
-            return Outcome(run.id, "done")
-        if isinstance(result, Requeue):
-            return Outcome(run.id, "requeue", result.after)
-        message = self._subject.scrub(result.message) or result.reason
-        if result.reason == FAILED:
-            await self._post_failure(FAILED, message)
-        after = next_look(result, self._obj, self._spec, runner.plan.settings)
-        if run.purpose == "depart" and math.isinf(after):
-            after = POLL
-        return Outcome(run.id, "waiting", after, waits_for=message[:_LONGEST_WAIT_MESSAGE])
-
     async def _act(self) -> Result:
         runner = self._runner
         self._ticket.check()
@@ -173,6 +150,8 @@ class _Lifecycle:
         self._backend = LiveBackend(
             runner, self._run, primary, self._writer, self._subject, self._buffer
         )
+        known = (self._run, self._spec, runner.plan.settings, runner.failures, primary)
+        self._ending = Ending(*known, self._backend, self._buffer, self._writer, self._subject)
         self._began = True
         for fight in self._run.fights:
             log.warning("%s", fight)
@@ -309,78 +288,3 @@ class _Lifecycle:
     def _time_out(self) -> None:
         self._ticket.stop(f"timed out after {self._spec.timeout:g}s", timed_out=True)
         self._ticket.interrupt()
-
-    def _judge(self, error: BaseException) -> Outcome:
-        ticket, run_id = self._ticket, self._run.id
-        if ticket.timed_out:
-            reason = ticket.stopped or ""
-            ticket.excuse_timeout()
-            log.error("%s", reason, extra={"trace": authors_traceback(error)})
-            return Outcome(run_id, "error", error=reason, timed_out=True)
-        # Only the ticket can say so: a handler may raise either kind of cancellation by itself.
-        if ticket.stopped is not None:
-            log.info("cancelled: %s", ticket.stopped)
-            return Outcome(run_id, "cancelled")
-        text = described(error)
-        if isinstance(error, TerminalError):
-            reason = "InvalidObject" if isinstance(error, InvalidObjectError) else "ReconcileFailed"
-            self._buffer.events.insert(0, RecordedEvent(reason, text, warning=True))
-            log.error("%s; waiting for the object to change", text)
-            return Outcome(run_id, "terminal", error=text or type(error).__name__)
-        if isinstance(error, ApiError) and error.status == 403 and " cannot " in error.message:
-            text += "; declare it with operator.allow, and apply `rayconcile manifests` again"
-        trace = authors_traceback(error)
-        extra = {"trace": trace} if "\n" in trace else {}
-        log.error("attempt %d failed: %s", self._run.attempt, text, extra=extra)
-        return Outcome(
-            run_id, "error", error.retry_after if isinstance(error, ApiError) else 0, text
-        )
-
-    async def _wind_up(self, outcome: Outcome) -> Outcome:
-        """Send what is still buffered. A failed run's status is written too."""
-        reason = "FinalizerFailed" if self._run.purpose == "finalize" else "ReconcileFailed"
-        reason = "FinalizerKept" if outcome.error.startswith(KEPT) else reason
-        try:
-            outcome = await self._write_last_status(outcome, reason)
-            hopeless = self._primary.gone or NAMESPACE_CLOSED in outcome.error
-            # A handler may record the error as a Warning of its own before it raises.
-            warnings = {event.message for event in self._buffer.events if event.warning}
-            told = warnings & {outcome.error, outcome.error.partition(": ")[2]}
-            if outcome.verdict == "error" and not hopeless and not told:
-                await self._post_failure(reason, outcome.error)
-            await self._buffer.flush_events(self._backend.post_events)
-        except BaseException as error:
-            return self._judge(error)
-        return outcome
-
-    async def _write_last_status(self, outcome: Outcome, reason: str) -> Outcome:
-        buffer, write = self._buffer, self._backend.write_status
-        unready = self._keeps_ready and outcome.error
-        if unready:
-            buffer.ready_after_error(reason, outcome.error)
-        try:
-            await buffer.flush_status(write)
-        except RayconcileError as error:
-            if described(error) != outcome.error:
-                log.error("the status was not written: %s", error)
-            outcome = outcome._replace(verdict="error", error=outcome.error or described(error))
-            # `Ready` must not stay true because the server refuses the rest of the status.
-            if unready and buffer.status:
-                with contextlib.suppress(RayconcileError):
-                    await write({}, {"Ready": condition("Ready", False, reason, outcome.error)})
-        return outcome
-
-    async def _post_failure(self, reason: str, message: str) -> None:
-        if count := self._runner.failures.count(self._primary.key.uid):
-            event, series = RecordedEvent(reason, message, True), f"{self._spec.name} {reason}"
-            await post_event(self._writer, self._primary.obj, event, count, series)
-
-    async def _post_parting_events(self) -> None:
-        """They must not make the run outlast `cancel_grace`, or it would be abandoned."""
-        writer, events = replace(self._writer, parting=True), self._buffer.events
-        try:
-            async with asyncio.timeout(self._runner.plan.settings.cancel_grace / 2):
-                await post_events(writer, self._primary.obj, events, self._subject.scrub)
-        except BaseException as error:
-            cause = str(error) or "no time was left"
-            log.info("%d Events of the cancelled run were not posted: %s", len(events), cause)
