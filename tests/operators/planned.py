@@ -7,6 +7,7 @@ from pathlib import Path
 from rayconcile import Operator, Requeue, Waiting, Watch
 
 MAP, SECRET, DEPLOYMENT = "v1/ConfigMap", "v1/Secret", "apps/v1/Deployment"
+ABSENT = "absent.example.com/v1/Thing"
 operator = Operator("planned", runtime=os.environ.get("PLANNED_RUNTIME", "local"))
 
 
@@ -29,7 +30,8 @@ def state():
 @operator.controller(
     MAP,
     label_selector="planned",
-    owns=[SECRET, DEPLOYMENT],
+    owns=[SECRET, DEPLOYMENT, ABSENT],
+    optional=[ABSENT],
     watches=[Watch(SECRET, referenced_by="data.secret")],
     gate=lambda obj: obj["data"]["act"] != "paused",
     prune=True,
@@ -68,6 +70,13 @@ async def main(obj, ctx):
             inside = manifest(MAP, "inside")
             inside["metadata"]["namespace"] = data["space"]
             await ctx.apply(inside, owned=False)
+        case "by reference":
+            source = {"secretKeyRef": {"name": "db", "key": "password"}}
+            wanted = deployment(name, web | {"env": [{"name": "PW", "valueFrom": source}]})
+            await ctx.apply(wanted, adopt=True, take_over=["kube-test-client"])
+        case "bind":
+            binding = manifest("v1/Binding", "web-0", target={"name": "node-01"})
+            await ctx.create(binding, subresource="binding")
         case "invalid":
             await ctx.apply(deployment(name, {"name": "Not_A_Name", "image": "web:1"}))
         case "fail":

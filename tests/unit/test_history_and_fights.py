@@ -48,6 +48,14 @@ def test_a_spec_that_changes_and_a_rare_repair_are_no_fight(values, gap):
         assert fights.of("uid") == []
 
 
+def test_the_same_update_of_a_child_that_is_made_again_is_no_fight():
+    fights = Fights(Clock())
+    for _ in range(9):
+        fights.note("uid", [Write(Change("created", WEB), "6")])
+        fights.note("uid", [update()])
+    assert fights.of("uid") == []
+
+
 def test_quiet_runs_never_push_out_one_that_changed_something():
     history = History(2**20)
     history.add("web-01", PastRun(0, 0, ("rotated",), "done", "", (update(),), ()))

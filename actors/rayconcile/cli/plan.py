@@ -23,7 +23,7 @@ from rayconcile.preview.dry_client import DryRunClient
 from rayconcile.preview.files import read_objects
 from rayconcile.preview.findings import PlannedObject, findings_of
 from rayconcile.preview.report import plan_lines
-from rayconcile.preview.session import Session
+from rayconcile.preview.session import Session, with_own_lease
 from rayconcile.replica.preflight import reach
 
 
@@ -87,7 +87,7 @@ async def _findings(
     with bar, contextlib.redirect_stdout(sys.stderr):
         try:
             await reach(client)
-            session = Session(plan, client, ray_work)
+            session = Session(await with_own_lease(plan, client), client, ray_work)
             await session.run(
                 names, objects, lambda done, total: bar.update(task, completed=done, total=total)
             )

@@ -47,9 +47,12 @@ class Fights:
 
     def note(self, uid: str, writes: Iterable[Write]) -> None:
         now, streaks = self._clock(), self._current(uid)
-        for write in (one for one in writes if one.digest):
+        for write in writes:
             streak = streaks.get(write.change.object)
-            if streak is not None and streak.digest == write.digest:
+            if not write.digest:
+                # What is made again is another object, which may need the same update.
+                streaks.pop(write.change.object, None)
+            elif streak is not None and streak.digest == write.digest:
                 streak.change, streak.at, streak.count = write.change, now, streak.count + 1
             else:
                 streaks[write.change.object] = Streak(write.change, write.digest, now)

@@ -21,7 +21,11 @@ def is_ordinary(key: str, value: str) -> bool:
     Hiding such a value would also hide that word wherever an author happens to use it.
     """
     short = len(value) <= _LONGEST_WORD
-    return short and bool(_WORD_OR_NUMBER.fullmatch(value)) and not _CREDENTIAL.search(key)
+    return short and bool(_WORD_OR_NUMBER.fullmatch(value)) and not names_a_credential(key)
+
+
+def names_a_credential(key: str) -> bool:
+    return _CREDENTIAL.search(key) is not None
 
 
 def shared_length(one: str, other: str) -> int:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
 from rayconcile.errors import ApiError
-from rayconcile.kube.client import JSON, Client, Permit
+from rayconcile.kube.client import APPLY_PATCH, JSON, Client, Permit
 from rayconcile.kube.credentials import Credentials
 from rayconcile.kube.http import Response
 from rayconcile.kube.kinds import Object
@@ -62,6 +62,8 @@ class DryRunClient(Client):
 
         async for page in super().pages(path, params, headers):
             items = [one for one in page["items"] or () if not is_planned(one["metadata"])]
+            for item in items if collection[::2] == ("/api/v1", "secrets") else ():
+                self.planned.secrets.hide(item)
             last = not page["metadata"].get("continue")
             page["items"] = items + (self.planned.listed(collection, params) if last else [])
             yield page
@@ -96,7 +98,9 @@ class DryRunClient(Client):
 
     async def put(self, method: str, path: str, body: Any, content_type: str) -> Object:
         """A write of the user's own, outside any run."""
-        params = {"fieldManager": "kubectl"}
+        params = {"fieldManager": "kubectl"} | (
+            {"force": "true"} if content_type == APPLY_PATCH else {}
+        )
         return await self.write(
             method, path, body, lambda: _PERMIT, params=params, content_type=content_type
         )

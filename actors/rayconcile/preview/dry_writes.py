@@ -57,7 +57,7 @@ class DryWrite:
         if (address.root, address.plural, request.method) == ("/api/v1", "events", "POST"):
             self._planned.events.append((subject.get(), request.body))
             return copy_of(request.body)
-        if "dryRun" in request.params or self._part in ("binding", "token"):
+        if "dryRun" in request.params or self._part == "token":
             return await self._send(request)
         if not address.name:
             return await self._post()
@@ -65,6 +65,8 @@ class DryWrite:
         async with entry.lock:
             if not entry.written:
                 entry.stored = entry.planned = await self._stored(self._path)
+            if self._part == "binding":
+                return await self._bind(entry)
             return await (self._patch(entry) if request.method == "PATCH" else self._delete(entry))
 
     async def _post(self) -> Object:
@@ -95,6 +97,14 @@ class DryWrite:
             return copy_of(current)
         # It is taken to go at once, unless a finalizer holds it.
         return self._record({**current, "metadata": meta | {"deletionTimestamp": timestamp()}})
+
+    async def _bind(self, entry: Entry) -> Object:
+        if entry.planned is None:
+            raise self._not_found()
+        body = self._request.body
+        answer = await self._send(self._request) if entry.sent is None else copy_of(body)
+        self._record(merge_patch(entry.planned, {"spec": {"nodeName": body["target"]["name"]}}))
+        return answer
 
     async def _patch(self, entry: Entry) -> Object:
         request, current = self._request, entry.planned

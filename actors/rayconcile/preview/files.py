@@ -45,12 +45,14 @@ def _items(value: Any, where: str) -> Iterator[Object]:
         Kind.of(value)
         segment(meta.get("name") or "")
         segment(meta.get("namespace") or "default")
-        for section in ("labels", "annotations"):
-            texts = meta.get(section) or {}
+        sections = {f"metadata.{name}": meta.get(name) for name in ("labels", "annotations")}
+        sections["stringData"] = value.get("stringData") if value["kind"] == "Secret" else None
+        for section, given in sections.items():
+            texts = given or {}
             if not isinstance(texts, dict) or not all(
                 isinstance(one, str) for one in texts.values()
             ):
-                raise ConfigError(f"each of metadata.{section} must be text; put numbers in quotes")
+                raise ConfigError(f"each value of {section} must be text; put numbers in quotes")
     except ConfigError as error:
         raise ConfigError(f"{where}: {error}") from None
     yield value

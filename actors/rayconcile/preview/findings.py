@@ -1,5 +1,6 @@
 """What a plan has found. `plan --json` is these classes."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -7,16 +8,18 @@ from typing import Any
 
 from rayconcile.children.copies import Place
 from rayconcile.kube.kinds import Object
-from rayconcile.model.diff import differences
+from rayconcile.kube.secrets import names_a_credential
+from rayconcile.model.diff import Difference, differences
 from rayconcile.observe.logs import Subject
 from rayconcile.observe.redaction import HIDDEN
+from rayconcile.preview.given import LAST_APPLIED
 from rayconcile.preview.planned import Address, Entry, Step
 from rayconcile.preview.session import MOST_RUNS, Session
 from rayconcile.reconcile.run import Outcome
 
 _WORKLOADS = {("apps", name) for name in ("DaemonSet", "Deployment", "StatefulSet")}
 _POD_OWNERS = {*_WORKLOADS, ("apps", "ReplicaSet"), ("batch", "Job"), ("", "Pod")}
-_LAST_APPLIED = "last-applied-configuration"
+_VARIABLE = re.compile(r"\.env\[([^\]]+)\](\.value)?$")
 _LONGEST_VALUE = 100_000
 
 
@@ -60,12 +63,9 @@ class PlannedObject:
 
 def findings_of(session: Session) -> list[PlannedObject]:
     planned, outcomes = session.client.planned, session.executor.outcomes
-    secrets = Subject("", "", 0)
     steps, events = defaultdict[Any, list[Step]](list), defaultdict[Any, dict[str, None]](dict)
     for step in planned.steps:
         steps[_whose(step.run)].append(step)
-        for obj in filter(None, (step.before, step.after)):
-            secrets.note(obj)
     for run, event in planned.events:
         events[_whose(run)][f"{event.get('reason')}: {event.get('message')}"] = None
     refusals = defaultdict[Any, set[str]](set)
@@ -86,13 +86,14 @@ def findings_of(session: Session) -> list[PlannedObject]:
             verdict = ("unsettled", f"it still made changes after {MOST_RUNS} runs")
         else:
             verdict = _verdict(runs[-1], refusals[whose])
-        changes = _changes(steps.pop(whose, []), planned.entries, runs, secrets)
+        changes = _changes(steps.pop(whose, []), planned.entries, runs, planned.secrets)
         found.append(
             PlannedObject(
                 name, str(controller.spec.kind), str(key), *verdict, changes, list(events[whose])
             )
         )
-    return found
+    why = "no controller selects it; check its namespace and labels"
+    return found + [PlannedObject("", *one, "skipped", why) for one in session.unselected()]
 
 
 def _whose(run: Subject | None) -> tuple[str, str] | None:
@@ -140,7 +141,7 @@ def _change(
     place, fields = Place.of(obj), []
     if before is None:
         head = {name: obj[name] for name in ("apiVersion", "kind")}
-        named = {name: obj["metadata"].get(name) for name in ("name", "namespace")}
+        named = {name: (entry.sent or obj)["metadata"].get(name) for name in ("name", "namespace")}
         action, fields = (
             "create",
             differences(head | {"metadata": named}, _as_written(entry.sent or obj)),
@@ -159,12 +160,7 @@ def _change(
     else:
         return None
     secret = (place.kind.group, place.kind.name) == ("", "Secret")
-    shown = [
-        FieldChange(
-            scrub(path), *(_shown(value, secret and _is_value(path), scrub) for value in values)
-        )
-        for path, *values in fields
-    ]
+    shown = [_field(one, secret, scrub) for one in fields]
     restarts = _restarts(action, place, obj, [one.path for one in fields])
     name = f"{place.namespace}/{place.name}".lstrip("/")
     return PlannedChange(action, str(place.kind), name, shown, restarts, entry.checked)
@@ -183,8 +179,18 @@ def _is_going(obj: Object) -> bool:
     return "deletionTimestamp" in obj["metadata"]
 
 
+def _field(found: Difference, secret: bool, scrub: Callable[[str], str]) -> FieldChange:
+    path, before, after = found
+    hidden = secret and _is_value(path)
+    new = _shown(after, hidden, scrub)
+    # An old value may be in no Secret any more, so its place has to tell.
+    variable = _VARIABLE.search(path)
+    hidden |= new != after or bool(variable and names_a_credential(variable[1]))
+    return FieldChange(scrub(path), _shown(before, hidden, scrub), new)
+
+
 def _is_value(path: str) -> bool:
-    return path.startswith(("data", "stringData")) or _LAST_APPLIED in path
+    return path.startswith(("data", "stringData")) or LAST_APPLIED in path
 
 
 def _shown(value: Any, hidden: bool, scrub: Callable[[str], str]) -> Any:

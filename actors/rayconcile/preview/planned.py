@@ -67,6 +67,8 @@ class Planned:
         self.steps: list[Step] = []
         self.events: list[tuple[Subject | None, Object]] = []
         self.refusals: list[tuple[Subject | None, str]] = []
+        self.secrets = Subject("", "", 0)
+        """It knows the values of every Secret that was listed whole, or written."""
         self._versions = itertools.count(_FIRST_VERSION)
         self._changed, self._positions = Signal(), dict[object, int]()
 
@@ -88,6 +90,8 @@ class Planned:
         gone = "deletionTimestamp" in meta and not meta.get("finalizers")
         self.steps.append(Step(address, entry.planned, None if gone else after, subject.get()))
         entry.planned, entry.written = self.steps[-1].after, True
+        for obj in filter(None, (self.steps[-1].before, after)):
+            self.secrets.note(obj)
         self._changed()
         return after and copy_of(after)
 

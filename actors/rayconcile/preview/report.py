@@ -51,7 +51,7 @@ def _named(kind: str, name: str) -> str:
 
 def _object(obj: PlannedObject) -> Iterator[Text]:
     yield _line(0, _named(obj.kind, obj.object), "bold") + _line(
-        2, f"controller {obj.controller}", "dim"
+        2, obj.controller and f"controller {obj.controller}", "dim"
     )
     for change in obj.changes:
         yield from _change(change)

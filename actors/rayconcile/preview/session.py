@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,21 +19,20 @@ from rayconcile.execute.inline import InlineExecutor
 from rayconcile.execute.runners import Runners
 from rayconcile.execute.state import Job
 from rayconcile.kube import codec
-from rayconcile.kube.client import JSON, JSON_PATCH
 from rayconcile.kube.kinds import Kind, Object
-from rayconcile.kube.secrets import as_stored, values_in
 from rayconcile.leader.grant import Grant, Term
 from rayconcile.leader.issuer import LeaderState
-from rayconcile.observe.redaction import without_echoes
 from rayconcile.preview.dry_client import DryRunClient
-from rayconcile.preview.files import without_servers_own
+from rayconcile.preview.given import apply_given
 from rayconcile.reconcile.run import Outcome
 from rayconcile.watch.store import key_of
 
 MOST_RUNS = 10
 """Of one object under one controller. Its own writes wake it, as they would in a cluster."""
+_LEASES = "/apis/coordination.k8s.io/v1/leases"
 _POLL = 0.02
 _GRANT = Grant(Term(0, "plan"), 86_400)
+log = logging.getLogger("rayconcile")
 
 
 def for_planning(plan: Plan) -> Plan:
@@ -79,6 +79,7 @@ class Session:
         consumer.wire(self.executor)
         self.asked: list[tuple[Controller, Key]] = []
         self._following = False
+        self._given: Sequence[Object] = ()
 
     async def call(self, method: str, *arguments: Any) -> LeaderState:
         await asyncio.sleep(self._following * self.consumer.timing.hold)
@@ -90,15 +91,16 @@ class Session:
     ) -> None:
         """With no `names` and no `objects`, every object runs, as for a new leader."""
         consumer = self.consumer
-        consumer.runs_all = not (names or objects)
+        self._given, consumer.runs_all = objects, not (names or objects)
         running = asyncio.create_task(consumer.run())
         try:
             await self._until(running, lambda: all(one.feed.synced for one in consumer.informers))
             await consumer.follow(self)
             await self._until(running, lambda: consumer.term is not None)
             named = [self._find(name) for name in names]
+            nearby = self.plan.settings.namespace or self.client.credentials.namespace
             for obj in sorted(objects, key=lambda obj: obj["kind"] != "Namespace"):
-                await self._put(obj)
+                await apply_given(self.client, obj, nearby)
             await self._until(running, lambda: self.client.planned.is_delivered)
             self._ask([*(one for found in named for one in found), *self._members_among(objects)])
 
@@ -117,6 +119,16 @@ class Session:
             running.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await running
+
+    def unselected(self) -> list[tuple[str, str]]:
+        """The kind and name of each given object that has a controller's kind, and did not run."""
+        controllers = self.consumer.controllers
+        ran = {(controllers[name].spec.kind, str(key)) for name, key in self.executor.outcomes}
+        ran |= {(one.spec.kind, str(key)) for one, key in self.asked}
+        given = ((Kind.of(obj), str(key_of(obj))) for obj in self._given)
+        kinds = {(kind.group, kind.name): kind for kind in self.plan.kinds}
+        own = ((kinds.get((kind.group, kind.name)), name) for kind, name in given)
+        return [(str(kind), name) for kind, name in own if kind and (kind, name) not in ran]
 
     async def _until(self, running: asyncio.Task[None], condition: Callable[[], bool]) -> None:
         while True:
@@ -173,25 +185,23 @@ class Session:
             ):
                 controller.subscription.wake(key.uid, "asked for")
 
-    async def _put(self, obj: Object) -> None:
-        """Its sections replace the stored ones, but for labels and annotations, which are added."""
-        client, meta = self.client, obj["metadata"]
-        try:
-            endpoint = await client.endpoint(Kind.of(obj))
-            nearby = self.plan.settings.namespace or client.credentials.namespace
-            if (namespace := meta.pop("namespace", None) or nearby) and endpoint.namespaced:
-                meta["namespace"] = namespace
-            path, obj = endpoint.path(namespace, meta["name"]), as_stored(without_servers_own(obj))
-            if (live := await client.find(path)) is None:
-                await client.put("POST", endpoint.path(namespace), obj, JSON)
-                return
-            parts = {f"/{name}": obj[name] for name in obj.keys() - {"metadata", "status"}}
-            for name in (name for name in ("labels", "annotations") if meta.get(name)):
-                parts[f"/metadata/{name}"] = (live["metadata"].get(name) or {}) | meta[name]
-            patch = [{"op": "add", "path": at, "value": value} for at, value in parts.items()]
-            await client.put("PATCH", path, patch, JSON_PATCH)
-        except ApiError as error:
-            cause = str(error)
-            if obj["kind"] == "Secret":
-                cause = without_echoes(cause, values_in(obj), [meta["name"]])
-            raise ConfigError(f"{obj['kind']} {meta['name']} cannot be applied: {cause}") from None
+
+async def with_own_lease(plan: Plan, client: DryRunClient) -> Plan:
+    """Finalizers belong to the installation, which is known by the namespace of its Lease."""
+    settings, home = plan.settings, plan.lease_namespace(client.credentials.namespace)
+    by_namespace = settings.namespace_selector is not None
+    matters = any(one.finalizers and (one.has_selector or by_namespace) for one in plan.controllers)
+    if not matters or settings.lease_namespace or settings.leader_election != "single":
+        return plan
+    advice = "set RAYCONCILE_LEASE_NAMESPACE to the namespace of the installation to plan for"
+    try:
+        leases = await client.read(_LEASES, {"fieldSelector": f"metadata.name={plan.name}"})
+    except ApiError as error:
+        log.warning("the Lease is taken to be in %s, since %s; %s", home, error.message, advice)
+        return plan
+    homes = sorted(one["metadata"]["namespace"] for one in leases["items"] or ())
+    if not homes or home in homes:
+        return plan
+    if homes[1:]:
+        raise ConfigError(f"{plan.name} is installed in {' and '.join(homes)}; {advice}")
+    return replace(plan, settings=settings.model_copy(update={"lease_namespace": homes[0]}))

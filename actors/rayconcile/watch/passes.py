@@ -38,6 +38,9 @@ class Passes:
             uids, wake = list(self._subscription.members), self._subscription.wake
             self.start(wake(uid, one, True) for uid in uids for one in reasons)
 
+        # The next term begins with a pass of its own.
+        if not self._subscription.active:
+            return
         if len(self._reasons) < _MOST_REASONS:
             self._reasons.setdefault(reason, reason)
         if self._broadcast is None:

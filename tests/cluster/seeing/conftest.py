@@ -17,7 +17,7 @@ def plan(control_plane, namespace):
         since = len(control_plane.audit())
         command = [sys.executable, "-m", "rayconcile", "plan", target, *arguments]
         command += ["--json"] * as_json + ["--namespace", namespace] * scoped
-        variables |= {"KUBECONFIG": str(user), "RAYCONCILE_LEASE_NAMESPACE": namespace}
+        variables |= {"KUBECONFIG": str(user)}
         done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
         assert done.returncode == code, done.stdout + done.stderr
         account = f"system:serviceaccount:{namespace}:planner"

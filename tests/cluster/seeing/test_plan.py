@@ -2,10 +2,12 @@
 
 import json
 import runpy
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from rayconcile.kube.ownership import adopt
 from rayconcile.leader.fence import fence_manifests
 from rayconcile.model.diff import differences
 from rayconcile.testing import wait_for
@@ -131,6 +133,76 @@ def test_what_the_server_cannot_try_is_marked(kube, plan):
 def test_ray_starts_only_when_a_handler_uses_it(kube, plan, act, said):
     kube.create(asked("web-01", act))
     assert plan(OPERATOR, PLANNED_RUNTIME="ray")[0]["message"] == said
+
+
+def test_old_copies_of_a_secret_are_hidden(kube, plan):
+    kube.create(manifest(SECRET, "db", stringData={"password": "current-s3cret"}))
+    env = [{"name": "PW", "value": "retired-s3cret"}, {"name": "X", "value": "current-s3cret"}]
+    for name, act in (("web-01", "by reference"), ("web-02", "serve")):
+        owner = kube.create(asked(name, act, secret="db"))
+        child = deployment(name, {"name": "web", "image": "web:1", "env": env})
+        child["metadata"]["namespace"] = kube.namespace
+        adopt(child, owner)
+        kube.create(child)
+    text = plan(OPERATOR, as_json=False)
+    assert text.count("env[PW].value:") == 2 and "env[X]" in text
+    assert "s3cret" not in text
+
+
+def test_a_binding_is_listed(kube, plan):
+    kube.create(manifest("v1/ServiceAccount", "default"))
+    kube.create(manifest("v1/Pod", "web-0", spec={"containers": [{"name": "web", "image": "a"}]}))
+    kube.create(asked("web-01", "bind"))
+    (change,) = plan(OPERATOR)[0]["changes"]
+    assert change["fields"] == [{"path": "spec.nodeName", "before": None, "after": "node-01"}]
+    assert "nodeName" not in kube.get("v1/Pod", "web-0")["spec"]
+
+
+def test_a_file_is_applied_as_kubectl_would(control_plane, kube, plan, tmp_path):
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    claim, file = manifest("v1/PersistentVolumeClaim", "data", spec=spec), tmp_path / "all.json"
+    file.write_text(
+        json.dumps(
+            {"apiVersion": "v1", "kind": "List", "items": [claim, asked("web-01", "requeue")]}
+        )
+    )
+    kubectl = [
+        control_plane.kubectl,
+        "--kubeconfig",
+        control_plane.kubeconfig,
+        "-n",
+        kube.namespace,
+    ]
+    subprocess.run([*kubectl, "--cache-dir", tmp_path, "apply", "-f", file], check=True)
+    kube.patch("v1/PersistentVolumeClaim", "data", {"spec": {"volumeName": "bound"}})
+    assert [obj["outcome"] for obj in plan(OPERATOR, "-f", file)] == ["requeues"]
+
+    file.write_text(json.dumps(manifest(MAP, "web-01", data={"act": "requeue"})))
+    (unlabelled,) = plan(OPERATOR, "-f", file)
+    assert unlabelled["message"].startswith("no controller selects it")
+
+
+def test_a_narrowed_selector_releases_the_finalizers_of_the_installation(
+    kube, plan, run_operator, tmp_path
+):
+    def version(selector):
+        (tmp_path / "operator.py").write_text(
+            "from rayconcile import Operator\n"
+            f"operator = Operator({kube.namespace!r}, runtime='local')\n"
+            f"@operator.controller('v1/ConfigMap', label_selector={selector!r})\n"
+            "def main(obj, ctx): ...\n"
+            "main.finalizer(lambda obj, ctx: None)\n"
+        )
+        return tmp_path / "operator.py"
+
+    kube.create(asked("web-01", ""))
+    replica = run_operator(version("planned"), runtime="local", lease_namespace="kube-public")
+    wait_for(lambda: kube.get(MAP, "web-01")["metadata"].get("finalizers"))
+    replica.stop()
+    (obj,) = plan(version("planned=never"))
+    assert [(one["path"], one["after"]) for one in obj["changes"][0]["fields"]] == [
+        ("metadata.finalizers", None)
+    ]
 
 
 def test_mistakes_are_named(kube, plan, tmp_path):
