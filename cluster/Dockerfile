@@ -10,10 +10,10 @@ COPY examples/website/operator.py /src/examples/website/
 # Without compiled bytecode, Ray takes twice as long to start.
 RUN pip install --no-cache-dir --compile --constraint /src/constraints.txt /src
 
-RUN useradd --create-home --uid 1000 --user-group ray
+RUN useradd --create-home --uid 1000 --user-group ray && chmod 755 /home/ray
 # Without this file a Ray head asks the cloud metadata addresses where it runs.
 RUN echo '{}' > /home/ray/ray_bootstrap_config.yaml
-ENV RAY_USAGE_STATS_ENABLED=0 PYTHONUNBUFFERED=1
+ENV HOME=/home/ray USER=ray RAY_USAGE_STATS_ENABLED=0 PYTHONUNBUFFERED=1
 
 ARG OPERATOR=examples/website
 COPY ${OPERATOR} /app

@@ -1,5 +1,7 @@
 """Settings for the whole suite. The fixtures come from the plugin that users get too."""
 
+import asyncio
+import fcntl
 import functools
 import os
 import shutil
@@ -8,6 +10,8 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from rayconcile.testing.binaries import cache_folder
 
 # No test may find the developer's own clusters.
 os.environ["KUBECONFIG"] = os.devnull
@@ -50,3 +54,25 @@ def release_source(tmp_path_factory):
         return folder / "actors"
 
     return unpack
+
+
+@pytest.fixture(scope="session")
+def tools():
+    """The folder of `helm` and `kustomize`, which are fetched from conda-forge on first use."""
+    import rattler
+
+    packages = ["kubernetes-helm==4.2.0", "kustomize==5.8.1"]
+    prefix = cache_folder() / "-".join(packages).replace("==", "-")
+
+    async def fetch():
+        platform = rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], packages, virtual_packages=platform)
+        await rattler.install(records, prefix, show_progress=False)
+
+    prefix.mkdir(parents=True, exist_ok=True)
+    with (prefix / ".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (prefix / ".complete").exists():
+            asyncio.run(fetch())
+            (prefix / ".complete").touch()
+    return prefix / "bin"

@@ -112,8 +112,6 @@ spec:
         terminationGracePeriodSeconds: 85
         securityContext:
           runAsNonRoot: true
-          runAsUser: 1000
-          runAsGroup: 1000
           seccompProfile:
             type: RuntimeDefault
         containers:
@@ -129,7 +127,7 @@ spec:
           - name: RAYCONCILE_RUNTIME
             value: ray
           - name: RAYCONCILE_HTTP_HOST
-            value: "0.0.0.0"
+            value: '::'
           - name: RAYCONCILE_LEASE_NAMESPACE
             value: websites
           resources:
@@ -219,8 +217,6 @@ spec:
         terminationGracePeriodSeconds: 85
         securityContext:
           runAsNonRoot: true
-          runAsUser: 1000
-          runAsGroup: 1000
           seccompProfile:
             type: RuntimeDefault
         containers:
@@ -310,8 +306,6 @@ spec:
         terminationGracePeriodSeconds: 85
         securityContext:
           runAsNonRoot: true
-          runAsUser: 1000
-          runAsGroup: 1000
           seccompProfile:
             type: RuntimeDefault
         containers:
@@ -327,7 +321,7 @@ spec:
           - name: RAYCONCILE_RUNTIME
             value: ray
           - name: RAYCONCILE_HTTP_HOST
-            value: "0.0.0.0"
+            value: '::'
           - name: RAYCONCILE_LEASE_NAMESPACE
             value: websites
           resources:
@@ -417,8 +411,6 @@ spec:
         terminationGracePeriodSeconds: 85
         securityContext:
           runAsNonRoot: true
-          runAsUser: 1000
-          runAsGroup: 1000
           seccompProfile:
             type: RuntimeDefault
         containers:

@@ -255,7 +255,7 @@ def test_both_kinds_of_pod_serve_webhooks(tmp_path):
         [port] = local["Service"]["ports"]
         assert {"name": "webhooks", "containerPort": port["targetPort"]} in container(pod)["ports"]
         assert container(pod)["readinessProbe"]["httpGet"]["port"] == port["targetPort"]
-        assert variables(pod)["RAYCONCILE_WEBHOOK_HOST"] == "0.0.0.0"
+        assert variables(pod)["RAYCONCILE_WEBHOOK_HOST"] == "::"
         assert pod["spec"]["volumes"][0]["secret"] == {"secretName": "checks-webhook-tls"}
     assert "pass --runtime local" in run(tmp_path / "alone.py", "--only=kuberay").stderr
     assert "cannot reach a pod" in run(tmp_path / "both.py", RAYCONCILE_WEBHOOK_HOST="::1").stderr

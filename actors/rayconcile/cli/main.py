@@ -8,6 +8,7 @@ import click
 from rayconcile.errors import RayconcileError
 
 COMMANDS = (
+    "init",
     "run",
     "validate",
     "demo",

@@ -6,22 +6,46 @@ from typing import Any
 
 import click
 
+from rayconcile.api.plan import Plan
 from rayconcile.cli.pod_options import pod_flags, pod_options
 from rayconcile.cli.target import load_target, operator_arguments
 from rayconcile.deploy.access import served_kinds
 from rayconcile.deploy.catalog import endpoint_of, is_guessed
 from rayconcile.deploy.crd import crd_warnings
-from rayconcile.deploy.installation import Installation, lease_namespace_warnings, must_run_alone
+from rayconcile.deploy.folder import write_package, write_parts
+from rayconcile.deploy.helm import chart
+from rayconcile.deploy.installation import (
+    ANY_NAMESPACE,
+    Installation,
+    lease_namespace_warnings,
+    must_run_alone,
+)
+from rayconcile.deploy.kustomize import kustomization
 from rayconcile.deploy.launch import Launch
-from rayconcile.deploy.manifests import PARTS, PODS_OF, USUAL_PARTS, as_yaml, manifests_of
+from rayconcile.deploy.manifests import (
+    PARTS,
+    PODS_OF,
+    USUAL_PARTS,
+    as_yaml,
+    file_name,
+    manifests_of,
+)
 from rayconcile.errors import ConfigError
+from rayconcile.kube.connection import is_loopback
 
-_HEADER = "# Written by `rayconcile manifests`.\n"
 _PART = click.Choice(PARTS)
 
 
 @click.command()
 @operator_arguments
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["yaml", "kustomize", "helm"]),
+    default="yaml",
+    show_default=True,
+    help="Plain objects, or a kustomization or a chart for any namespace.",
+)
 @click.option(
     "--output",
     type=click.Path(path_type=Path, file_okay=False),
@@ -43,6 +67,8 @@ _PART = click.Choice(PARTS)
     show_default=True,
     help="Ray worker pods for each replica.",
 )
+@click.option("--max-workers", type=click.IntRange(1), help="Let Ray add workers, up to so many.")
+@click.option("--recreate-pods", is_flag=True, help="Let KubeRay 1.6 replace pods on a change.")
 @click.option("--cluster", is_flag=True, help="Ask the API server for plurals and scopes.")
 @click.option(
     "--runtime",
@@ -56,6 +82,7 @@ def manifests(
     config: Path | None,
     namespace: tuple[str, ...],
     namespace_selector: str | None,
+    form: str,
     output: Path | None,
     only: tuple[str, ...],
     skip: tuple[str, ...],
@@ -63,6 +90,8 @@ def manifests(
     install_namespace: str | None,
     replicas: int | None,
     workers: int,
+    max_workers: int | None,
+    recreate_pods: bool,
     cluster: bool,
     runtime: str | None,
     ray_dashboard: bool,
@@ -81,6 +110,12 @@ def manifests(
         )
     if image is not None and not re.fullmatch(r"\S+", image):
         raise ConfigError(f"--image is {image!r}; give one such as example.com/operator:1.0")
+    if form != "yaml" and output is None:
+        raise ConfigError(f"--format {form} writes several files; name their folder with --output")
+    if form == "helm" and install_namespace:
+        raise ConfigError("a chart has no namespace of its own; pass --namespace to helm instead")
+    if max_workers is not None and max_workers < workers:
+        raise ConfigError(f"--max-workers is below --workers, which is {workers}; raise it")
     wanted = {*only, "keeper"} if "fence" in only else only or USUAL_PARTS
     parts = [part for part in PARTS if part in wanted and part not in skip]
     if not parts:
@@ -97,17 +132,24 @@ def manifests(
         _warn("there are no webhooks to write, since the operator declares none")
     for warning in lease_namespace_warnings(plan):
         _warn(warning)
+    if image or form != "yaml":
+        _check_webhook_url(plan)
+    home = install_namespace or plan.lease_namespace("default")
+    replicas = replicas or (1 if must_run_alone(plan) else 2)
     site = Installation(
         plan,
         Launch.of(target, config, loaded, scope),
-        install_namespace or plan.lease_namespace("default"),
+        home if form == "yaml" else ANY_NAMESPACE,
         image or f"{plan.name}:dev",
-        replicas or (1 if must_run_alone(plan) else 2),
+        replicas,
         workers,
         ray_dashboard,
         pod_options(**for_pods),
+        max_workers,
+        recreate_pods,
     )
-    if runtime == "local" and (ray_dashboard or site.pods.has_worker_options):
+    for_ray = ray_dashboard or max_workers or recreate_pods or site.pods.has_worker_options
+    if runtime == "local" and for_ray:
         _warn("a Deployment has no Ray dashboard or workers, so their flags are ignored")
     served = served_kinds(plan) if cluster else {}
     # All is built before any is written, so that an error leaves no half of an installation.
@@ -122,11 +164,18 @@ def manifests(
                 f"{kind} is taken to be namespaced, with the plural "
                 f"{endpoint_of(kind, plan).plural}; to be sure, install its CRD and pass --cluster"
             )
-    texts = {part: as_yaml(objects) if objects else "" for part, objects in built.items()}
     if output is None:
-        click.echo("".join(texts.values()), nl=False)
+        click.echo("".join(as_yaml(objects) for objects in built.values() if objects), nl=False)
+        return
+    if form == "helm":
+        changes = write_package(output, chart(site, built))
+    elif form == "kustomize":
+        changes = write_package(output, kustomization(plan.name, home, built))
     else:
-        _write(output, texts)
+        texts = {file_name(part): as_yaml(some) if some else "" for part, some in built.items()}
+        changes = write_parts(output, texts)
+    for line in changes:
+        click.echo(line, err=True)
 
 
 def _runtime(flag: str | None, only: tuple[str, ...]) -> str | None:
@@ -140,23 +189,16 @@ def _runtime(flag: str | None, only: tuple[str, ...]) -> str | None:
     return next(iter(named), None)
 
 
-def _write(folder: Path, texts: dict[str, str]) -> None:
-    # `kubectl apply -f` takes a folder's files in the order of their names.
-    paths = {part: folder / f"{PARTS.index(part) + 1}-{part}.yaml" for part in texts}
-    try:
-        for path in paths.values():
-            if path.exists() and not path.read_bytes().startswith(_HEADER.encode()):
-                raise ConfigError(f"{path} was not written by this command; move it away first")
-        folder.mkdir(parents=True, exist_ok=True)
-        for part, path in paths.items():
-            if texts[part]:
-                path.write_text(_HEADER + texts[part], encoding="utf-8")
-                click.echo(f"Wrote {path}", err=True)
-            elif path.exists():
-                path.unlink()
-                click.echo(f"Removed {path}", err=True)
-    except OSError as error:
-        raise ConfigError(f"cannot write {error.filename or folder}: {error.strerror}") from None
+def _check_webhook_url(plan: Plan) -> None:
+    """For replicas that run as pods."""
+    if not (url := plan.has_webhooks and plan.settings.webhook_url):
+        return
+    if is_loopback(url):
+        raise ConfigError(
+            f"webhook_url is {url}, where the API server cannot reach a pod, so it would refuse "
+            "every request that a webhook checks; unset RAYCONCILE_WEBHOOK_URL or that setting"
+        )
+    _warn(f"webhook_url sends the API server to {url}, and not to the pods' own Service")
 
 
 def _warn(message: str) -> None:

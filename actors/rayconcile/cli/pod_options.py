@@ -66,7 +66,16 @@ def pod_flags(command: F) -> F:
     """Adds the keywords of `pod_options`."""
     for flag in reversed(_FLAGS):
         command = _flag(*flag)(command)
-    return command
+    user = click.option(
+        "--run-as-user",
+        type=click.IntRange(1, 2**31 - 1),
+        metavar="UID",
+        help="The pods' user and group. By default the image or the cluster chooses.",
+    )
+    read_only = click.option(
+        "--read-only-root", is_flag=True, help="Let the pods write only to /tmp."
+    )
+    return user(read_only(command))
 
 
 def pod_options(**given: Any) -> PodOptions:
@@ -87,6 +96,8 @@ def pod_options(**given: Any) -> PodOptions:
         size=Size(dict(given["request"]), dict(given["limit"])),
         worker_node_selector=dict(given["worker_node_selector"]),
         worker_size=Size(dict(given["worker_request"]), dict(given["worker_limit"])),
+        user=given["run_as_user"],
+        read_only_root=given["read_only_root"],
     )
 
 

@@ -9,6 +9,9 @@ from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Object
 from rayconcile.model.quantities import shape_of
 
+ANY_NAMESPACE = "install-namespace-5d41c7"
+"""Stands for the namespace in a chart or a kustomization, until their tool fills it in."""
+
 
 @dataclass(frozen=True)
 class Size:
@@ -54,6 +57,8 @@ class PodOptions:
     size: Size
     worker_node_selector: Mapping[str, str]
     worker_size: Size
+    user: int | None
+    read_only_root: bool
 
     @property
     def has_worker_options(self) -> bool:
@@ -70,6 +75,9 @@ class Installation:
     workers: int
     ray_dashboard: bool
     pods: PodOptions
+    max_workers: int | None = None
+    """With it, Ray's autoscaler adds workers."""
+    recreate_pods: bool = False
 
 
 def must_run_alone(plan: Plan) -> bool:

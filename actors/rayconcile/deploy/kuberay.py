@@ -10,6 +10,7 @@ import math
 from rayconcile.deploy.installation import Installation, Size, amount
 from rayconcile.deploy.launch import stop_seconds
 from rayconcile.deploy.pods import (
+    container_security,
     disruption_budget,
     driver_pod,
     manifest,
@@ -69,10 +70,18 @@ def kuberay_manifests(site: Installation) -> list[Object]:
             "authOptions": {"mode": "token"},
             "headGroupSpec": head,
             "workerGroupSpecs": workers,
+            **({"upgradeStrategy": {"type": "Recreate"}} if site.recreate_pods else {}),
+            **(_autoscaler(site) if site.max_workers else {}),
         }
         cluster = manifest(site, "ray.io/v1", "RayCluster", name, spec=spec)
         manifests += [_network_policy(site, name), cluster]
     return manifests
+
+
+def _autoscaler(site: Installation) -> Object:
+    """KubeRay adds it to the head's pod, and lets the pod's account change the RayCluster."""
+    options = {"securityContext": container_security(site)}
+    return {"enableInTreeAutoscaling": True, "autoscalerOptions": options}
 
 
 def _head(site: Installation) -> Object:
@@ -102,12 +111,13 @@ def _head(site: Installation) -> Object:
     template["metadata"].setdefault("annotations", {})["ray.io/overwrite-container-cmd"] = "true"
     # The pod's own first process then reaps Ray's, and the shell can be stopped while Ray starts.
     template["spec"]["shareProcessNamespace"] = True
-    return {"rayStartParams": {}, "template": template}
+    # The autoscaler learns a node's CPUs from here, and not from the command.
+    return {"rayStartParams": {"num-cpus": "0"} if site.max_workers else {}, "template": template}
 
 
 def _workers(site: Installation) -> list[Object]:
     reserved = _largest_reservation(site)
-    if not site.workers:
+    if not (most := site.max_workers or site.workers):
         if lacking := [item for item in reserved.items() if item[0] != "memory"]:
             raise ConfigError(
                 f"a run reserves {describe(tuple(lacking))}, which only a Ray worker has; "
@@ -131,7 +141,9 @@ def _workers(site: Installation) -> list[Object]:
     custom = {key: str(math.ceil(count)) for key, count in reserved.items()}
     group = {
         "groupName": "workers",
-        **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), site.workers),
+        "replicas": site.workers,
+        "minReplicas": site.workers,
+        "maxReplicas": most,
         **({"resources": custom} if custom else {}),
         "rayStartParams": {},
         "template": template,

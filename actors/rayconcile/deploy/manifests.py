@@ -26,6 +26,11 @@ PODS_OF = {"ray": "kuberay", "local": "deployment"}
 """The part that runs each runtime."""
 
 
+def file_name(part: str) -> str:
+    # `kubectl apply -f` takes a folder's files in the order of their names.
+    return f"{PARTS.index(part) + 1}-{part}.yaml"
+
+
 def manifests_of(
     part: str, site: Installation, served: Mapping[Kind, Endpoint] | None = None
 ) -> list[Object]:

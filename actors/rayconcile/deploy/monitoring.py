@@ -1,6 +1,5 @@
 """What Prometheus and Grafana need to watch an installation: a scrape, alerts and a dashboard."""
 
-import hashlib
 import json
 from typing import NamedTuple
 
@@ -178,7 +177,6 @@ def _rule(alert: _Alert, job: str) -> Object:
 def _dashboard(site: Installation, panels: list[_Panel], job: str) -> Object:
     source = {"type": "prometheus", "uid": "${datasource}"}
     return {
-        "uid": f"rayconcile-{hashlib.sha256(job.encode()).hexdigest()[:16]}",
         "title": f"Rayconcile: {site.namespace}/{site.plan.name}",
         "schemaVersion": 39,
         "refresh": "30s",

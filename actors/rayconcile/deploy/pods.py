@@ -1,7 +1,6 @@
 """What the pods of a Deployment and of a Ray cluster have in common."""
 
 import hashlib
-import ipaddress
 import posixpath
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ from rayconcile.config.source import display
 from rayconcile.deploy.installation import Installation, Size, must_run_alone
 from rayconcile.deploy.launch import Launch, stop_seconds
 from rayconcile.errors import ConfigError
+from rayconcile.kube.connection import is_loopback
 from rayconcile.kube.kinds import Object
 from rayconcile.webhook.names import OPERATOR_LABEL, dns_name
 
@@ -19,7 +19,7 @@ RUNTIME_LABEL = "rayconcile.io/runtime"
 _ROLE_LABEL = "rayconcile.io/role"
 _CONFIG_FOLDER = "/etc/rayconcile"
 HTTP_PORT_NAME = "operator"
-_USER = 1000
+_SCRATCH_FOLDER = "/tmp"
 _SECONDS_TO_LEAVE_SERVICE = 5
 _GET = (
     "import http.client, sys; host, port, path = sys.argv[1:]; "
@@ -99,7 +99,7 @@ def pod(site: Installation, name: str, size: Size, variables: Mapping[str, str])
         "env": env,
         "envFrom": [{"secretRef": {"name": secret}} for secret in options.env_from_secrets],
         "resources": {"requests": size.requests, "limits": size.limits},
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "securityContext": container_security(site),
     }
     spec = {
         "serviceAccountName": site.plan.name,
@@ -107,8 +107,8 @@ def pod(site: Installation, name: str, size: Size, variables: Mapping[str, str])
         "terminationGracePeriodSeconds": stop_seconds(site.plan.settings),
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "runAsGroup": _USER,
+            # Otherwise it is the image's user, or the one that OpenShift chooses.
+            **dict.fromkeys(("runAsUser", "runAsGroup") if options.user else (), options.user),
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         "imagePullSecrets": [{"name": secret} for secret in options.image_pull_secrets],
@@ -120,7 +120,14 @@ def pod(site: Installation, name: str, size: Size, variables: Mapping[str, str])
     template = {"metadata": {"labels": labels}, "spec": _without_empty(spec)}
     for index, (folder, secret) in enumerate(options.secret_mounts.items()):
         _mount(template, f"secret-{index}", folder, secret={"secretName": secret})
+    if options.read_only_root:
+        _mount(template, "scratch", _SCRATCH_FOLDER, emptyDir={})
     return template
+
+
+def container_security(site: Installation) -> Object:
+    restricted = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    return restricted | ({"readOnlyRootFilesystem": True} if site.pods.read_only_root else {})
 
 
 def driver_pod(
@@ -192,8 +199,9 @@ def _check(site: Installation) -> None:
             f"webhook_host is {settings.webhook_host}, where the API server cannot reach a pod; "
             "unset it"
         )
+    scratch = [_SCRATCH_FOLDER] if site.pods.read_only_root else []
     for folder in site.pods.secret_mounts:
-        if folder in (APP_FOLDER, _CONFIG_FOLDER):
+        if folder in (APP_FOLDER, _CONFIG_FOLDER, *scratch):
             raise ConfigError(
                 f"a Secret at {folder} would hide the operator's own files; mount it elsewhere"
             )
@@ -202,15 +210,12 @@ def _check(site: Installation) -> None:
 def _host(plan: Plan, setting: str = "http_host") -> str:
     """Callers come from outside the pod, so the default of loopback is no use."""
     chosen = setting in plan.settings.model_fields_set
-    return getattr(plan.settings, setting) if chosen else "0.0.0.0"
+    return getattr(plan.settings, setting) if chosen else "::"
 
 
 def _is_exposed(plan: Plan, setting: str = "http_host") -> bool:
     host = _host(plan, setting)
-    try:
-        return not ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host != "localhost"
+    return not is_loopback(f"//[{host}]" if ":" in host else f"//{host}")
 
 
 def _probe(plan: Plan, path: str, period: int, failures: int) -> Object:
@@ -225,7 +230,7 @@ def _mount(template: Object, name: str, folder: str, **source: Object) -> None:
     spec = template["spec"]
     spec.setdefault("volumes", []).append({"name": name, **source})
     mounts = spec["containers"][0].setdefault("volumeMounts", [])
-    mounts.append({"name": name, "mountPath": folder, "readOnly": True})
+    mounts.append({"name": name, "mountPath": folder, "readOnly": "emptyDir" not in source})
 
 
 def _mounted_config(launch: Launch) -> Path | None:

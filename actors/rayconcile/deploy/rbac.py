@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from rayconcile.api.plan import ControllerSpec, Permission, Plan
 from rayconcile.deploy.catalog import endpoint_of
+from rayconcile.deploy.installation import ANY_NAMESPACE
 from rayconcile.kube.built_in import is_built_in
 from rayconcile.kube.kinds import Endpoint, Kind, Object
 from rayconcile.leader.fence import TOKEN_EXTRA, policy_name
@@ -105,12 +106,15 @@ def roles_for(
     granted: Iterable[Need], account: str, namespace: str, suffix: str = ""
 ) -> Iterator[Object]:
     """A role and its binding to the service account, for each namespace in `granted`."""
-    # Two installations of one operator must not share a role.
-    name = f"rayconcile:{namespace}:{account}{suffix}"
     by_namespace: dict[str, list[Need]] = defaultdict(list)
     for need in granted:
         by_namespace[need.namespace or ""].append(need)
     for where, here in by_namespace.items():
+        # Two installations of one operator must not share a role.
+        name = f"rayconcile:{namespace}:{account}{suffix}"
+        if where == ANY_NAMESPACE and by_namespace.keys() - {"", where}:
+            # It may be installed in one of the others, which has a role of that name.
+            name += ":own"
         kind = "Role" if where else "ClusterRole"
         metadata = {"name": name} | ({"namespace": where} if where else {})
         head = {"apiVersion": f"{_RBAC}/v1", "kind": kind, "metadata": metadata}

@@ -73,6 +73,8 @@ def configurations(
             "metadata": {
                 "name": Names.of(plan, namespace).configuration,
                 "labels": {OPERATOR_LABEL: plan.name},
+                # AKS would take over `namespaceSelector`, and each later apply would conflict.
+                "annotations": {"admissions.enforcer/disabled": "true"},
             },
             "webhooks": [
                 _webhook(plan, namespace, spec, served or {})

@@ -6,8 +6,10 @@ import os
 import re
 import ssl
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import IO
 from urllib.parse import urlsplit
 
 from rayconcile.errors import ConfigError
@@ -60,10 +62,21 @@ class Tls:
 
 def load_key_pair(context: ssl.SSLContext, chain: bytes, key: bytes) -> None:
     # OpenSSL reads keys from files alone. This one is private, and gone at once.
-    with tempfile.NamedTemporaryFile() as file:
+    with _private_file() as (file, path):
         file.write(chain + b"\n" + key)
         file.flush()
-        context.load_cert_chain(file.name, password="")
+        context.load_cert_chain(path, password="")
+
+
+@contextmanager
+def _private_file() -> Iterator[tuple[IO[bytes], str]]:
+    """In memory on Linux, where a pod may have no folder to write to."""
+    if hasattr(os, "memfd_create"):
+        with open(os.memfd_create("key"), "wb") as file:
+            yield file, f"/proc/self/fd/{file.fileno()}"
+    else:
+        with tempfile.NamedTemporaryFile() as named:
+            yield named, named.name
 
 
 def ca_fingerprint(profile: Profile) -> str | None:

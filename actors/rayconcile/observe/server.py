@@ -22,8 +22,12 @@ class Observed(Protocol):
 
 
 def listen(host: str, port: int, what: str = "HTTP", option: str = "--http-port") -> socket.socket:
-    """Bound before Ray starts, so that a port in use costs nothing."""
+    """Bound before Ray starts, so that a port in use costs nothing. `::` is every address."""
     try:
+        if host == "::":
+            both = socket.has_dualstack_ipv6()
+            family = socket.AF_INET6 if both else socket.AF_INET
+            return socket.create_server(("", port), family=family, dualstack_ipv6=both)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family)
     except OSError as error:

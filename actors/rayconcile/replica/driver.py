@@ -80,6 +80,7 @@ async def _serve(
         parts = Parts(plan.name, supervisor, await cleanup.enter_async_context(webhooks))
         await cleanup.enter_async_context(serving(parts, listener, parts.more_metrics))
         host, port = listener.getsockname()[:2]
+        host = f"[{host}]" if ":" in host else host
         names = ", ".join(spec.name for spec in plan.controllers) or "webhooks alone"
         log.info("%s is starting (%s); status at http://%s:%d/status", plan.name, names, host, port)
         running = parts.start()

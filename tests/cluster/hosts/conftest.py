@@ -2,13 +2,17 @@
 
 import contextlib
 import ipaddress
+import runpy
 import secrets
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+containers = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("containers.py"))))
 NOBODY = "02:00:00:00:00:ff"
 
 
@@ -88,3 +92,33 @@ def network():
             cause = getattr(error, "stderr", None) or error
             pytest.skip(f"network namespaces need root and iproute2: {cause}")
         yield network
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """The layers that every operator's image shares."""
+    return containers.Image(tmp_path_factory.mktemp("base")).build(
+        containers.dockerfile()[0], containers.ROOT
+    )
+
+
+@pytest.fixture
+def build(network, base, tmp_path):
+    def built(context, **arguments):
+        image = base.layer(tmp_path / "image")
+        return image.build(containers.dockerfile()[1], context, **arguments)
+
+    return built
+
+
+@pytest.fixture
+def start(network, control_plane, kube, namespace, tmp_path):
+    def started(name, template, image, namespace=namespace):
+        own, host = image.layer(tmp_path / name), network.add(name)
+        pod = containers.Pod(template, own, host, control_plane, kube, namespace)
+        cleanup.callback(lambda: print(pod.logs()))
+        cleanup.callback(pod.process.kill)
+        return pod
+
+    with contextlib.ExitStack() as cleanup:
+        yield started

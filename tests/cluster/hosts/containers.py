@@ -8,12 +8,14 @@ import base64
 import contextlib
 import os
 import re
+import secrets
 import shlex
 import shutil
 import ssl
 import subprocess
 import sys
 import sysconfig
+import time
 import venv
 from copy import copy
 from functools import partial
@@ -29,6 +31,7 @@ from rayconcile.testing.process import Process
 ROOT = Path(__file__).parents[3]
 PYTHON = "/opt/python"
 PRIVATE = ["unshare", "--mount", "--uts", "--ipc", "--pid", "--fork", "--kill-child"]
+_NO_HOOK = {"sleep": {"seconds": 0}}
 
 
 class Image:
@@ -91,16 +94,19 @@ class Image:
                 setattr(self, {"USER": "user", "WORKDIR": "workdir"}[word], rest)
         return self
 
-    def entering(self, command, hostname="builder"):
+    def entering(self, command, hostname="builder", read_only=False, scratch=()):
         """The command line that runs `command` as the first process of a container."""
-        setup = [f"hostname {hostname}"]
+        setup, root = [f"hostname {hostname}"], shlex.quote(str(self.root))
+        if read_only:
+            setup.append(f"mount -o bind,ro {root} {root}")
         for folder in self.shared:
             self.path(folder).mkdir(parents=True, exist_ok=True)
             setup.append(shlex.join(["mount", "-o", "bind,ro", folder, str(self.path(folder))]))
         for folder, how in (("dev", "--bind /dev"), ("proc", "-t proc proc")):
             self.path(folder).mkdir(exist_ok=True)
             setup.append(f"mount {how} {shlex.quote(str(self.path(folder)))}")
-        setup.append(f"mount -t tmpfs tmpfs {shlex.quote(str(self.path('/dev/shm')))}")
+        for folder in ("/dev/shm", *scratch):
+            setup.append(f"mount -t tmpfs tmpfs {shlex.quote(str(self.path(folder)))}")
         script = " && ".join([*setup, 'exec "$@"'])
         enter = ["chroot", f"--userspec={self.user}", self.root, "env", "-C", self.workdir]
         return [*PRIVATE, "sh", "-c", script, "sh", *enter, *command]
@@ -138,7 +144,10 @@ class Pod:
         self._spec, self._kube, self.host = template["spec"], kube, host
         self._container = container = self._spec["containers"][0]
         identity = self._spec["securityContext"]
-        image.user = f"{identity['runAsUser']}:{identity['runAsGroup']}"
+        # The kubelet needs a number to check runAsNonRoot. OpenShift then chooses its own.
+        assert int(image.user.partition(":")[0]) > 0
+        user = identity.get("runAsUser", 1_000_000_000 + secrets.randbelow(10**6))
+        image.user = f"{user}:{identity.get('runAsGroup', 0)}"
         image.workdir = container.get("workingDir", image.workdir)
         image.write("/etc/hosts", f"127.0.0.1 localhost\n{host.address} {host.name}\n")
         account = {
@@ -149,16 +158,22 @@ class Pod:
         for name, text in account.items():
             image.write(f"/run/secrets/kubernetes.io/serviceaccount/{name}", text)
         volumes = {volume["name"]: volume for volume in self._spec.get("volumes", ())}
+        scratch = []
         for mount in container.get("volumeMounts", ()):
+            if "emptyDir" in volumes[mount["name"]]:
+                assert not mount.get("readOnly")
+                scratch.append(mount["mountPath"])
+                continue
             for name, text in self._files(volumes[mount["name"]]).items():
                 image.write(f"{mount['mountPath']}/{name}", text)
         address, port = plane.server.removeprefix("https://").split(":")
         service = {"KUBERNETES_SERVICE_HOST": address, "KUBERNETES_SERVICE_PORT": port}
-        self._env = {**image.env, "HOME": "/home/ray", **service, **self._variables()}
+        self._env = {"HOME": "/", **image.env, **service, **self._variables()}
         command = [self._expanded(word) for word in container["command"]]
         if self._spec.get("shareProcessNamespace"):
             command = ["sh", "-c", '"$@"; exit', "pause", *command]
-        command = [*host.prefix, *image.entering(command, host.name)]
+        read_only = container["securityContext"].get("readOnlyRootFilesystem")
+        command = [*host.prefix, *image.entering(command, host.name, read_only, scratch)]
         self.process = Process(host.name, command, image.root.with_suffix(".log"), self._env)
 
     def logs(self):
@@ -204,6 +219,9 @@ class Pod:
         return used < amount(self._container["resources"]["requests"]["memory"])
 
     def terminate(self):
+        time.sleep(
+            self._container.get("lifecycle", {}).get("preStop", _NO_HOOK)["sleep"]["seconds"]
+        )
         self._main().terminate()
 
     def exit_code(self):

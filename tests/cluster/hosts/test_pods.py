@@ -1,6 +1,5 @@
 """The image is built, and each generated pod runs in it: its command, environment and probes."""
 
-import contextlib
 import runpy
 import secrets
 import shutil
@@ -28,21 +27,6 @@ def control_plane(network):
         yield plane
 
 
-@pytest.fixture(scope="module")
-def base(network, tmp_path_factory):
-    """The layers that every operator's image shares."""
-    return containers.Image(tmp_path_factory.mktemp("base")).build(containers.dockerfile()[0], ROOT)
-
-
-@pytest.fixture
-def build(base, tmp_path):
-    def built(context, **arguments):
-        image = base.layer(tmp_path / "image")
-        return image.build(containers.dockerfile()[1], context, **arguments)
-
-    return built
-
-
 @pytest.fixture
 def install(kube, namespace):
     """Applies what `manifests` writes, and returns the first object of each kind."""
@@ -58,24 +42,11 @@ def install(kube, namespace):
     return installed
 
 
-@pytest.fixture
-def start(network, control_plane, kube, namespace, tmp_path):
-    def started(name, template, image):
-        own, host = image.layer(tmp_path / name), network.add(name)
-        pod = containers.Pod(template, own, host, control_plane, kube, namespace)
-        cleanup.callback(lambda: print(pod.logs()))
-        cleanup.callback(pod.process.kill)
-        return pod
-
-    with contextlib.ExitStack() as cleanup:
-        yield started
-
-
 def plain(kind, name, **fields):
     return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, **fields}
 
 
-def test_the_image_holds_every_file_of_the_package(base):
+def test_the_image_holds_every_file_of_the_package(network, base):
     [installed] = base.path(containers.PYTHON).glob("lib/*/site-packages/rayconcile")
 
     def files(folder):
@@ -113,7 +84,13 @@ def test_a_ray_replica_runs_logs_and_drains_when_its_pods_are_deleted(
 ):
     image = build(reports.parent, OPERATOR="reports")
     made = install(
-        *(reports, "--replicas=1", f"--env=PLAIN={AWKWARD}", "--env-from-secret=database"),
+        *(
+            reports,
+            "--replicas=1",
+            "--read-only-root",
+            f"--env=PLAIN={AWKWARD}",
+            "--env-from-secret=database",
+        ),
         *("--secret-env=PICKED=database/password", "--mount-secret=database=/etc/database"),
     )
     cluster = made["RayCluster"]

@@ -1,0 +1,1 @@
+"""The step of a project's Dockerfile that installs its packages."""
