@@ -35,7 +35,7 @@ class Reader:
 
     def edit(self, diffs):
         """They are saved together."""
-        file = self.folder / "operator.py"
+        file = self.folder / "main.py"
         text = file.read_text()
         for diff in diffs:
             lines = diff.splitlines(keepends=True)

@@ -165,7 +165,8 @@ def test_it_admits_reconciles_and_is_fenced_in_any_namespace_through_an_upgrade(
     for kind in ("ValidatingAdmissionPolicy", "ValidatingAdmissionPolicyBinding"):
         assert "deletionTimestamp" not in kube.get(f"{ADMISSION}/{kind}", KEEPER)["metadata"]
     assert len(kube.list(BACKUP)) == 2
-    wait_for(lambda: sh("kubectl delete backups --all-namespaces --all 2>&1 || true").count("eted"))
+    kube.apply(backup("web-01", "2h"))
+    sh("kubectl delete backups --all-namespaces --all")
     assert kube.list(BACKUP) == []
 
 
