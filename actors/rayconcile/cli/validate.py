@@ -13,6 +13,7 @@ from rayconcile.cli.target import load_target, operator_arguments
 from rayconcile.config.load import Loaded
 from rayconcile.config.source import display
 from rayconcile.deploy.crd import own_groups
+from rayconcile.deploy.findings import ClusterFindings
 from rayconcile.deploy.installation import lease_namespace_warnings
 from rayconcile.errors import InvalidRegistrationError, RayconcileError
 from rayconcile.validate.behaviour import behaviour_faults
@@ -24,9 +25,7 @@ from rayconcile.validate.signatures import name_of
 
 @click.command()
 @operator_arguments
-@click.option(
-    "--cluster", is_flag=True, help="Also ask the API server about kinds and permissions."
-)
+@click.option("--cluster", is_flag=True, help="Also check permissions, CRDs and stored objects.")
 def validate(target: str, config: Path | None, cluster: bool, **scope: Any) -> None:
     """Report all that would keep an operator from working. It changes nothing."""
     loaded = load_target(target, config, **scope)
@@ -42,19 +41,24 @@ def validate(target: str, config: Path | None, cluster: bool, **scope: Any) -> N
         own = versions.storage.group in own_groups(plan)
         warnings += [line for kind in versions.models if own for line in versions.missing(kind)]
     warnings += annotation_warnings(plan)
+    verdict = f"{plan.name} is valid"
     if not cluster:
         unknown = list(unknown_kinds(plan))
         problems += _listed("it misspells a kind:", [text for text, sure in unknown if sure])
         warnings += [text for text, sure in unknown if not sure]
     else:
-        errors, doubts = _ask_cluster(plan)
-        problems += _listed("the cluster is not ready for it:", errors)
-        warnings += doubts
+        found = _ask_cluster(plan)
+        problems += _listed("the cluster is not ready for it:", found.errors)
+        warnings += dict.fromkeys((*found.warnings, *found.unchecked))
+        if found.unchecked:
+            verdict += ", but not all stored objects were checked"
+        else:
+            verdict += ", and the cluster is ready for it"
     for warning in warnings:
         click.echo(f"Warning: {warning}", err=True)
     if problems:
         raise RayconcileError("\n\n".join((f"{plan.name} is not valid", *problems)))
-    click.echo(f"{plan.name} is valid{', and the cluster is ready for it' if cluster else ''}")
+    click.echo(verdict)
     for spec in plan.controllers:
         click.echo(f"  {spec.name}: {spec.kind}")
     for admission in plan.admissions:
@@ -80,15 +84,14 @@ def _how_it_travels(loaded: Loaded) -> list[str]:
     return _listed(heading, reasons) + _listed("Not sent to other nodes:", left_out)
 
 
-def _ask_cluster(plan: Plan) -> tuple[list[str], list[str]]:
+def _ask_cluster(plan: Plan) -> ClusterFindings:
     # Late, so that the other checks do not wait for the API client's imports.
     from rayconcile.deploy.access import check_cluster
 
     try:
-        findings = check_cluster(plan)
+        return check_cluster(plan)
     except RayconcileError as error:
-        return [str(error)], []
-    return findings.errors, findings.warnings
+        return ClusterFindings([str(error)])
 
 
 def _listed(heading: str, lines: list[str]) -> list[str]:

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
 
 from rayconcile.api.plan import Plan
+from rayconcile.deploy.findings import ClusterFindings
 from rayconcile.deploy.installed_crds import check_crds
 from rayconcile.deploy.rbac import Identity, Need, needs
 from rayconcile.deploy.webhooks import configurations, stale_parts, webhook_needs
@@ -20,12 +20,6 @@ from rayconcile.webhook.installed import find_installed
 from rayconcile.webhook.names import Names
 
 _PATIENCE = 20
-
-
-@dataclass(frozen=True)
-class ClusterFindings:
-    errors: list[str]
-    warnings: list[str]
 
 
 def check_cluster(plan: Plan, source: Source | None = None) -> ClusterFindings:
@@ -83,9 +77,9 @@ async def _check(plan: Plan, credentials: Credentials) -> ClusterFindings:
             client, f"/api/v1/namespaces/{namespace}"
         ):
             errors.append(f"the namespace {namespace}, for the Lease, does not exist; create it")
-        faults, doubts = await check_crds(client, plan, served)
-        errors += [*faults, *await _webhook_gaps(client, plan, namespace, served)]
-    return ClusterFindings(errors, [*_without_status(plan, served), *doubts])
+        crds = await check_crds(client, plan, served)
+        errors += [*crds.errors, *await _webhook_gaps(client, plan, namespace, served)]
+    return ClusterFindings(errors, [*_without_status(plan, served), *crds.warnings], crds.unchecked)
 
 
 async def _shard_gaps(client: Client, operator: str, namespace: str) -> list[str]:

@@ -18,6 +18,8 @@ class Drift:
     lacking: list[str] = field(default_factory=list)
     """Paths of fields that the server drops."""
     differing: list[str] = field(default_factory=list)
+    retyped: set[str] = field(default_factory=set)
+    """Paths of the fields that `differing` names for their type."""
     respelt: list[str] = field(default_factory=list)
     """Paths of fields that the server has in snake_case alone."""
 
@@ -37,7 +39,11 @@ def drift_of(model: type[Resource], installed: Object) -> Drift:
 
     def compare(wanted: Object, held: Object, path: str) -> None:
         forms = list(members(wanted))
-        drift.differing += _differences(forms, held, path)
+        if wanted_type := _other_type(forms, held):
+            drift.retyped.add(path)
+            drift.differing.append(f"{path} has the type {held['type']}, not {wanted_type}")
+        elif refused := _refused_values(forms, held):
+            drift.differing.append(f"{path} does not allow {', '.join(map(repr, refused))}")
         for form in forms:
             for key in ("items", "additionalProperties"):
                 if isinstance(form.get(key), dict) and isinstance(held.get(key), dict):
@@ -61,15 +67,16 @@ def drift_of(model: type[Resource], installed: Object) -> Drift:
     return drift
 
 
-def _differences(forms: list[Object], held: Object, path: str) -> Iterator[str]:
+def _other_type(forms: list[Object], held: Object) -> str | None:
     types = {form.get("type") for form in forms}
     if "number" in types or "integer" in types:
         types |= {"number", "integer"}
     if "type" in held and None not in types and held["type"] not in types:
-        wanted = " or ".join(sorted({form["type"] for form in forms}))
-        yield f"{path} has the type {held['type']}, not {wanted}"
-    elif "enum" in held:
-        values = [form["const"] for form in forms if "const" in form]
-        values += [value for form in forms for value in form.get("enum", ()) if value is not None]
-        if refused := [value for value in values if value not in held["enum"]]:
-            yield f"{path} does not allow {', '.join(map(repr, refused))}"
+        return " or ".join(sorted({form["type"] for form in forms}))
+    return None
+
+
+def _refused_values(forms: list[Object], held: Object) -> list[object]:
+    values = [form["const"] for form in forms if "const" in form]
+    values += [value for form in forms for value in form.get("enum", ()) if value is not None]
+    return [value for value in values if value not in held.get("enum", values)]
