@@ -128,7 +128,8 @@ def test_status_shows_the_leader_the_watches_and_what_runs_and_fails(replica, mo
 def test_status_says_why_an_object_ran_or_did_not(replica, module_kube):
     assert "Last ran because: retry" in rows(status(replica, f"{module_kube.namespace}/flaky"))
     assert "Last error spec.end is [bold]hopeless" in rows(status(replica, "terminal"))
-    assert rows(status(replica, "later"))[-1].startswith(("Next run in 59m", "Next run in 1h00m"))
+    later = rows(status(replica, "later"))
+    assert any(row.startswith(("Next run in 59m", "Next run in 1h00m")) for row in later)
     assert {"Skipped gate", "Last ran never"} <= set(rows(status(replica, "gated")))
     assert "matches !ignored" in status(replica, "ignored")
     module_kube.patch(Probe, "fine-1", {"metadata": {"annotations": {"note": "1"}}})

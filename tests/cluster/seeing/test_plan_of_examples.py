@@ -1,5 +1,7 @@
 """What `plan` lists for each example is what the operator then does."""
 
+import json
+import re
 import runpy
 from pathlib import Path
 
@@ -50,6 +52,14 @@ def without_times(value):
     return value
 
 
+def shows(said, real):
+    """Any part of a text may be hidden, since another test's Secret may hold its namespace."""
+    parts = map(re.escape, json.dumps(said, sort_keys=True).split("[secret]"))
+    return said in ("[secret]", real) or re.fullmatch(
+        ".+".join(parts), json.dumps(real, sort_keys=True)
+    )
+
+
 def agrees(planned, before, after):
     changes = [change for obj in planned for change in obj["changes"]]
     listed = {
@@ -70,9 +80,7 @@ def agrees(planned, before, after):
         assert said.keys() == real.keys() if action == "update" else said.keys() <= real.keys()
         for path, value in said.items():
             defaulted = action == "create" and isinstance(value, list)
-            assert defaulted or value == "[secret]" or path in UNKNOWABLE or value == real[path], (
-                path
-            )
+            assert defaulted or path in UNKNOWABLE or shows(value, real[path]), path
     return True
 
 

@@ -119,8 +119,8 @@ def splits(*names):
 
 def swept(replica):
     """Wait until it has looked for finalizers outside its selector, and acted on those."""
-    wait_for(lambda: all(one._sweeps for one in replica.consumers))
-    wait_for(lambda: all(sweep.done() for one in replica.consumers for sweep in one._sweeps))
+    wait_for(lambda: all(one.sweeps for one in replica.consumers))
+    wait_for(lambda: all(sweep.done() for one in replica.consumers for sweep in one.sweeps))
     replica.wait_idle()
     return replica
 

@@ -48,10 +48,10 @@ def test_a_namespace_that_leaves_while_new_shards_are_listed_leaves_no_object_be
         other.stop()
         listing.wait(timeout=20)
         unselect(kube, stays, team)
-        sweeps = stays.consumers[0]._sweeps
+        sweeps = stays.consumers[0].sweeps
         listing.release()
     # A new sweep begins once the shards' objects are stored.
-    wait_for(lambda: stays.consumers[0]._sweeps is not sweeps)
+    wait_for(lambda: stays.consumers[0].sweeps is not sweeps)
     assert stays.controller("main").objects == 0
 
 

@@ -39,7 +39,7 @@ def members():
 
 @pytest.fixture
 def passes(work, members):
-    return Passes(SimpleNamespace(members=members, wake=work.step), work.slicer)
+    return Passes(SimpleNamespace(active=True, members=members, wake=work.step), work.slicer)
 
 
 def test_long_jobs_share_one_slice_of_each_turn_and_take_it_in_rotation(clock, work):
