@@ -30,24 +30,29 @@ find_python() {
     fail "found no Python 3.11 or newer; install one, or set PYTHON to its path"
 }
 
+install_into() {
+    local target=$1 constraints=$2 wanted
+    # The path counts too, because an editable install does not survive a move.
+    wanted=$({ echo "$root"; cat "$root/pyproject.toml" "$constraints"; } | cksum)
+    if [[ $(cat "$target/.installed" 2>/dev/null) != "$wanted" ]]; then
+        echo "Installing Rayconcile and its dependencies; the first time takes a minute or two" >&2
+        # Without compiled bytecode, Ray takes twice as long to start.
+        "$target/bin/python" -m pip install --quiet --disable-pip-version-check --compile \
+            --constraint "$constraints" --editable "${root}[dev]" >&2 ||
+            fail "pip could not install the dependencies; its message is above"
+        echo "$wanted" >"$target/.installed"
+    fi
+}
+
 prepare_environment() {
-    local python wanted
+    local python
     if ! is_recent_python "$venv/bin/python" || [[ ! -x $venv/bin/pip ]]; then
         python=$(find_python) || exit 1
         echo "Creating $venv" >&2
         "$python" -m venv --clear "$venv" ||
             fail "$python cannot make a virtual environment; on Debian, install python3-venv"
     fi
-    # The path counts too, because an editable install does not survive a move.
-    wanted=$({ echo "$root"; cat "$root/pyproject.toml" "$root/constraints.txt"; } | cksum)
-    if [[ $(cat "$venv/.installed" 2>/dev/null) != "$wanted" ]]; then
-        echo "Installing Rayconcile and its dependencies; the first time takes a minute or two" >&2
-        # Without compiled bytecode, Ray takes twice as long to start.
-        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --compile \
-            --constraint "$root/constraints.txt" --editable "${root}[dev]" >&2 ||
-            fail "pip could not install the dependencies; its message is above"
-        echo "$wanted" >"$venv/.installed"
-    fi
+    install_into "$venv" "$root/constraints.txt"
     export PATH=$venv/bin:$PATH
 }
 
