@@ -88,11 +88,11 @@ def test_mistakes_are_named():
 
 def test_a_tasks_lines_name_its_object_and_json_stays_json():
     lines = ["half way", '{"message":"done"}']
-    assert attributed({"task_name": "score [scorer shop/monday]", "lines": lines}) == [
+    assert attributed("score [scorer shop/monday]", lines) == [
         "[scorer shop/monday] half way",
         '{"controller":"scorer","object":"shop/monday","message":"done"}',
     ]
-    assert attributed({"task_name": "scorer", "lines": lines}) == lines
+    assert attributed("scorer", lines) == lines
 
 
 @pytest.mark.parametrize(

@@ -8,23 +8,13 @@ from collections.abc import Mapping, Sequence
 from json import dumps
 from pathlib import Path
 
+from rayconcile.backends.ray import internals
 from rayconcile.backends.ray.private_head import LOOPBACK_ONLY, head_environment, private_folder
 from rayconcile.backends.reaper import Reaper
 from rayconcile.testing.lifecycle import Startable
 from rayconcile.testing.process import Process, free_port
 
 _START_TIMEOUT = 180
-
-# Ray's CLI will not add a node in loopback mode. This leaves that mode in the CLI's own process,
-# with the address fixed, while everything that it starts stays in it.
-_JOIN_ON_LOOPBACK = """
-from ray._private import ray_constants, services
-address = services.get_node_ip_address()
-services.get_node_ip_address = lambda *args, **kwargs: address
-ray_constants.ENABLE_RAY_CLUSTER = True
-from ray.scripts.scripts import main
-main()
-"""
 
 
 class RayNode:
@@ -138,7 +128,7 @@ class RayCluster(Startable):
     ) -> RayNode:
         assert self._cleanup is not None, "start the cluster first"
         joins = "--head" not in flags and not self._node_ip
-        cli = ("-c", _JOIN_ON_LOOPBACK) if joins else ("-m", "ray.scripts.scripts")
+        cli = internals.CLI_ON_LOOPBACK if joins else internals.CLI
         command = [
             *prefix,
             *(sys.executable, "-P", *cli, "start", "--block"),

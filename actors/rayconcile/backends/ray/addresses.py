@@ -14,6 +14,7 @@ from ray.actor import ActorClass
 from ray.remote_function import RemoteFunction
 
 from rayconcile.api.operator import Operator
+from rayconcile.backends.ray import internals
 from rayconcile.errors import ConfigError
 
 _CONTAINERS = (list, tuple, dict)
@@ -89,9 +90,9 @@ def _parts(value: Any) -> dict[Any, Any]:
             for index, (name, one) in enumerate(zip(names, value, strict=True))
         }
     if issubclass(kind, RemoteFunction):
-        return {"function": value._function}
+        return {"function": internals.function_of(value)}
     if issubclass(kind, ActorClass):
-        return {"class": value.__ray_metadata__.modified_class.__ray_actor_class__}
+        return {"class": internals.class_of(value)}
     if kind in (staticmethod, classmethod):
         return {"function": value.__func__}
     if issubclass(kind, type | ModuleType):

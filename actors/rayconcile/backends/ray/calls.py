@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray._private.state import state
 from ray.exceptions import RayError, RayTaskError
 
+from rayconcile.backends.ray import internals
 from rayconcile.backends.roles import ActorError
 from rayconcile.errors import RayconcileError
 from rayconcile.execute.nodes import Node
@@ -53,7 +53,7 @@ def local_node() -> str:
 
 def live_nodes() -> list[Node]:
     listing: Any = ray.nodes
-    draining = state.get_draining_nodes()
+    draining = internals.draining_nodes()
     facts = ("NodeID", "NodeManagerAddress", "NodeManagerPort", "Resources")
     return [
         Node(*(node[fact] for fact in facts), draining=node["NodeID"] in draining)  # type: ignore[misc]

@@ -1,14 +1,12 @@
 """Connects the driver to Ray: an existing cluster, or one embedded on loopback.
 
-Ray is imported late, because it reads its environment at import. It has no public switch for
-several things done here, so this module reaches into `ray._private`.
+Ray is imported late, because it reads its environment at import.
 """
 
 import contextlib
 import ipaddress
 import logging
 import os
-import re
 import signal
 import socket
 import sys
@@ -18,6 +16,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from rayconcile.backends.interrupts import let_children_be_interrupted
+from rayconcile.backends.ray import internals
 from rayconcile.backends.ray.private_head import LOOPBACK_ONLY, head_environment, private_folder
 from rayconcile.backends.ray.task_names import attributed
 from rayconcile.backends.reaper import Reaper
@@ -70,36 +69,15 @@ def _embed(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
     variables["RAY_worker_niceness"] = "0"
     stack.enter_context(_environment(variables))
 
-    from ray._private import node, services
-
-    popen: Any = services.ConsolePopen
-
-    def spawn(command: list[str], **arguments: Any) -> Any:
-        if os.path.basename(command[0]) == "raylet":
-            # Workers inherit from the raylet, and find credentials under the real home.
-            arguments["env"] = {**arguments["env"], "HOME": real_home}
-            # The agent's fixed port belongs to whatever cluster the user starts on this machine.
-            command = [re.sub(r"--listen-port=\d+", "--listen-port=0", part) for part in command]
-        # A signal to the driver's group must leave Ray standing while the driver drains.
-        process = popen(command, **arguments, start_new_session=True)
-        reaper.hold(process.pid)
-        return process
-
-    def skip(*args: Any, **kwargs: Any) -> None:
-        pass
-
     _keep_to_loopback(stack)
     with (
-        _environment({"HOME": private_home}),
-        _replaced(services, "ConsolePopen", spawn),
-        # The autoscaler's monitor, the usage reporter and the reaper have no work here.
-        _replaced(node.Node, "start_monitor", skip),
-        _replaced(node.Node, "start_api_server", skip),
-        _replaced(node.Node, "start_reaper_process", skip),
+        _environment({"HOME": private_home, "RAY_TMPDIR": os.fspath(folder)}),
+        # Workers find credentials under the real home.
+        internals.bare_head(worker_home=real_home, started=reaper.hold),
     ):
         defaults = {"object_store_memory": _OBJECT_STORE_BYTES, "include_dashboard": False}
         try:
-            _init(stack, "local", {**defaults, **options, "_temp_dir": os.fspath(folder)})
+            _init(stack, "local", {**defaults, **options})
         except Exception as error:
             raise RayconcileError(f"embedded Ray did not start: {error}") from error
 
@@ -120,11 +98,9 @@ def _attach(stack: contextlib.ExitStack, address: str, options: dict[str, Any]) 
 
 
 def _find_local_cluster() -> str:
-    from ray._private import services
-
     try:
         with _environment({"RAY_ADDRESS": ""}):
-            return str(services.get_ray_address_from_environment("auto", None))
+            return internals.local_address()
     except ConnectionError:
         raise RayconcileError(
             "the Ray address is 'auto', but no Ray cluster runs on this machine; "
@@ -156,33 +132,19 @@ def _reach(address: str) -> None:
 
 
 def _node_addresses(address: str) -> list[str]:
-    import grpc  # type: ignore[import-untyped]
-    from ray._private.gcs_utils import create_gcs_channel
-    from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
-    from ray.exceptions import AuthenticationError
-
-    messages: Any = gcs_service_pb2
-    stubs: Any = gcs_service_pb2_grpc
-    refused = RayconcileError(
-        f"Ray at {address} refused this process's token, or there is none; set "
-        "RAY_AUTH_TOKEN_PATH to a file holding what `ray get-auth-token` prints on the head "
-        "(or RAY_AUTH_MODE=disabled, if the cluster was started so)"
-    )
     try:
-        with create_gcs_channel(address) as channel:
-            reply = stubs.NodeInfoGcsServiceStub(channel).GetAllNodeInfo(
-                messages.GetAllNodeInfoRequest(), timeout=_PROBE_TIMEOUT
-            )
-    except AuthenticationError:
-        raise refused from None
-    except grpc.RpcError as error:
-        if error.code() in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
-            raise refused from None
+        return internals.node_addresses(address, _PROBE_TIMEOUT)
+    except internals.TokenRefused:
         raise RayconcileError(
-            f"{address} does not answer as a Ray head ({error.code().name}); "
+            f"Ray at {address} refused this process's token, or there is none; set "
+            "RAY_AUTH_TOKEN_PATH to a file holding what `ray get-auth-token` prints on the head, "
+            "and RAY_AUTH_MODE as the cluster has it"
+        ) from None
+    except internals.NotAHead as error:
+        raise RayconcileError(
+            f"{address} does not answer as a Ray head ({error}); "
             "give the port of `ray start --head`, 6379 by default, not the dashboard's"
         ) from None
-    return [node.node_manager_address for node in reply.node_info_list]
 
 
 def _is_loopback(host: str) -> bool:
@@ -193,25 +155,22 @@ def _is_loopback(host: str) -> bool:
 
 
 def _keep_to_loopback(stack: contextlib.ExitStack) -> None:
-    from ray._private import ray_constants
-
     stack.enter_context(_environment({LOOPBACK_ONLY: "0"}))
-    stack.enter_context(_replaced(ray_constants, "ENABLE_RAY_CLUSTER", False))
+    stack.enter_context(internals.loopback_mode())
 
 
 def _init(stack: contextlib.ExitStack, address: str, options: dict[str, Any]) -> None:
     import ray
-    from ray._private import ray_constants, utils, worker
 
     # Validation, or the author's own code, may have imported Ray before the environment was set.
     under_uv = os.environ[_UV_RUN].lower() in ("1", "true")
-    stack.enter_context(_replaced(ray_constants, _UV_RUN, under_uv))
-    stack.enter_context(_replaced(worker, "print_to_stdstream", _forward))
+    stack.enter_context(internals.uv_run_mode(under_uv))
+    stack.enter_context(internals.output_to(_forward))
     stack.callback(ray.shutdown)
     on_main_thread = threading.current_thread() is threading.main_thread()
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        with _replaced(utils, "set_sigterm_handler", lambda handler: None):
+        with internals.no_sigterm_handler():
             ray.init(address, logging_level=logging.ERROR, **options)
     finally:
         # Ray's native code installs a handler too, which prints a stack trace.
@@ -219,13 +178,13 @@ def _init(stack: contextlib.ExitStack, address: str, options: dict[str, Any]) ->
             signal.signal(signal.SIGTERM, handler)
 
 
-def _forward(batch: dict[str, Any], ignore_prefix: bool = True) -> None:
+def _forward(output: internals.Output) -> None:
     """Print what workers print exactly as they printed it, so that a JSON line stays JSON."""
-    text = "\n".join(attributed(batch))
-    if batch.get("pid") in ("raylet", "autoscaler", "gcs_server", "runtime_env"):
-        _log.debug("%s: %s", batch["pid"], text)
+    text = "\n".join(attributed(output.task_name, output.lines))
+    if output.daemon:
+        _log.debug("%s: %s", output.daemon, text)
     elif text:
-        stream = sys.stderr if batch.get("is_err") else sys.stdout
+        stream = sys.stderr if output.is_error else sys.stdout
         # The terminal may have hung up, and the driver must still drain.
         with contextlib.suppress(OSError, ValueError):
             stream.write(text + "\n")
@@ -244,13 +203,3 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)

@@ -1,16 +1,14 @@
-"""Lets `rayconcile chaos` and tracing see the Ray work that a run starts, tracked or not.
-
-Ray has no hook for this, so its two ways of submitting work are replaced, and only for those two.
-"""
+"""Lets `rayconcile chaos` and tracing see the Ray work that a run starts, tracked or not."""
 
 import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from rayconcile.backends.ray import internals
 from rayconcile.observe import tracing
 
 
@@ -70,35 +68,28 @@ def observing(observer: Observer) -> Iterator[None]:
 
 @functools.cache
 def install() -> None:
-    from ray.actor import ActorHandle
-    from ray.remote_function import RemoteFunction
+    internals.before_each_task(_observed)
+    internals.after_each_actor_call(_observe)
 
-    functions: Any = RemoteFunction
-    actors: Any = ActorHandle
-    submit, call_method = functions._remote, actors._actor_method_call
 
-    @functools.cache
-    def twin(remote: Any) -> Any:
-        options = dict(remote._default_options)
-        return functions(remote._language, _surrounded(remote._function), None, options)
+def _observed(call: internals.TaskCall) -> internals.TaskCall:
+    if (observer := _Observers.now()) is None or call.name.startswith("rayconcile."):
+        return call
+    return replace(call, remote=_twin(call.remote), args=(observer, *call.args))
 
-    def submitted(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
-        observer = _Observers.now()
-        if observer is not None and not self._function_name.startswith("rayconcile."):
-            self, args = twin(self), (observer, *(args or ()))
-        return submit(self, args, kwargs, **options)
 
-    def called(self: Any, method_name: str, *args: Any, **options: Any) -> Any:
-        answer = call_method(self, method_name, *args, **options)
-        observer, actor = _Observers.now(), self._ray_actor_creation_function_descriptor
-        if observer is not None and answer and not actor.module_name.startswith("rayconcile."):
-            last = answer[-1] if isinstance(answer, list) else answer
-            pending = observer.call(f"{actor.class_name}.{method_name}")
-            final = last.completed() if hasattr(last, "completed") else last
-            final.future().add_done_callback(lambda _: pending.close())
-        return answer
+def _observe(call: internals.ActorCall) -> None:
+    observer, answer = _Observers.now(), call.answer
+    if observer is not None and answer and not call.module.startswith("rayconcile."):
+        last = answer[-1] if isinstance(answer, list) else answer
+        pending = observer.call(f"{call.actor}.{call.method}")
+        final = last.completed() if hasattr(last, "completed") else last
+        final.future().add_done_callback(lambda _: pending.close())
 
-    functions._remote, actors._actor_method_call = submitted, called
+
+@functools.cache
+def _twin(remote: Any) -> Any:
+    return internals.with_function(remote, _surrounded(internals.function_of(remote)))
 
 
 def _surrounded(function: Callable[..., Any]) -> Callable[..., Any]:

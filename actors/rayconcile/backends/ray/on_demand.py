@@ -9,9 +9,9 @@ from typing import Any
 
 import ray
 from ray import cloudpickle
-from ray._private import auto_init_hook
 
 from rayconcile.api.tracking import RayWork
+from rayconcile.backends.ray import internals
 from rayconcile.backends.ray.cluster import connect
 from rayconcile.backends.ray.work import TrackedWork
 
@@ -19,9 +19,8 @@ from rayconcile.backends.ray.work import TrackedWork
 @contextlib.contextmanager
 def ray_on_demand(address: str | None, modules: Sequence[ModuleType]) -> Iterator[RayWork]:
     """Ray's own start on first use would contact other hosts, so it is replaced."""
-    hook: Any = auto_init_hook
     codec: Any = cloudpickle
-    lock, original = threading.Lock(), hook.auto_init_ray
+    lock = threading.Lock()
     # Embedded Ray lives no longer than the thread that started it.
     with ThreadPoolExecutor(1, "ray") as thread, contextlib.ExitStack() as cleanup:
 
@@ -35,6 +34,5 @@ def ray_on_demand(address: str | None, modules: Sequence[ModuleType]) -> Iterato
         for module in modules:
             codec.register_pickle_by_value(module)
             cleanup.callback(codec.unregister_pickle_by_value, module)
-        hook.auto_init_ray = start
-        cleanup.callback(setattr, hook, "auto_init_ray", original)
+        cleanup.enter_context(internals.on_first_use(start))
         yield TrackedWork()

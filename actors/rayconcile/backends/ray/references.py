@@ -12,13 +12,12 @@ import sys
 import threading
 import zlib
 from collections.abc import Iterable
-from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from ray import cloudpickle
 
-from rayconcile.backends.ray import job_store
+from rayconcile.backends.ray import internals, job_store
 from rayconcile.backends.ray.addresses import Address, Addresses
 from rayconcile.backends.ray.readings import keep_reporting
 from rayconcile.backends.ray.source import Installed, SourceCode
@@ -54,10 +53,7 @@ class References:
         Ray would copy a remote function with the globals that it uses, and has no setting for that.
         """
         _opened.add(self._key)
-        usual = _Pickler.reducer_override
-        _Pickler.reducer_override = lambda pickler, obj: (
-            self._reduce_code(pickler, obj) or usual(pickler, obj)
-        )
+        internals.before_each_pickle(self._reduce_code)
 
     def _reduce_code(self, pickler: Any, obj: Any) -> tuple[Any, ...] | None:
         """Data is left to be copied, since it may have changed since the import."""
@@ -69,10 +65,9 @@ class References:
             return _find, (self._key, address)
         if isinstance(obj, FunctionType) and self._owns(obj.__globals__.get("__name__")):
             # Made during a call. Its closure is copied, and its globals are the module's own.
-            _, (code, *_, cells), (state, slots), *rest = pickler._dynamic_function_reduce(obj)
-            slots |= {"__globals__": {}, "_cloudpickle_submodules": []}
+            code, cells, rest = internals.reduce_without_globals(pickler, obj)
             module = sys.modules[obj.__globals__["__name__"]]
-            return _function, (module, code, cells), (state, slots), *rest
+            return _function, (module, code, cells), *rest
         return None
 
     def _is_authored(self, name: str | None) -> bool:
@@ -94,7 +89,7 @@ def _module(key: bytes, name: str) -> ModuleType:
             if (packed := job_store.get(key)) is None:
                 raise RayconcileError("the replica whose code this is has ended; start it again")
             code: SourceCode = pickle.loads(zlib.decompress(packed))
-            References(key, code.install(Path(job_store.node_folder()))).adopt()
+            References(key, code.install(job_store.node_folder())).adopt()
             keep_reporting()
     return importlib.import_module(name)
 

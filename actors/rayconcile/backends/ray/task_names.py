@@ -6,11 +6,11 @@ Ray tells the driver the name of the task that printed each line, and nothing el
 import contextlib
 import functools
 import re
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
 import orjson
 
+from rayconcile.backends.ray import internals
 from rayconcile.observe.logs import subject
 
 _NAME = re.compile(r".* \[(?P<controller>[^\[\]]+) (?P<object>\S+)\]")
@@ -18,25 +18,21 @@ _NAME = re.compile(r".* \[(?P<controller>[^\[\]]+) (?P<object>\S+)\]")
 
 @functools.cache
 def name_tasks() -> None:
-    """From now on, in this process. Ray has no hook for it, and a task cannot be renamed later."""
-    from ray.remote_function import RemoteFunction
-
-    cls: Any = RemoteFunction
-    submit = cls._remote
-
-    def named(self: Any, *arguments: Any, **options: Any) -> Any:
-        # An inline run may cause its consumer to start a worker.
-        if (run := subject.get()) is not None and not self._function_name.startswith("rayconcile."):
-            own = options.get("name") or self._function_name.rpartition(".")[2]
-            options["name"] = f"{own} [{run.controller} {run.object}]"
-        return submit(self, *arguments, **options)
-
-    cls._remote = named
+    """From now on, in this process. A task cannot be renamed once it is submitted."""
+    internals.before_each_task(_named)
 
 
-def attributed(batch: Mapping[str, Any]) -> list[str]:
-    """The lines that one process printed. A JSON line stays JSON."""
-    lines, run = list(batch.get("lines", ())), _NAME.fullmatch(batch.get("task_name") or "")
+def _named(call: internals.TaskCall) -> internals.TaskCall:
+    # An inline run may cause its consumer to start a worker.
+    if (run := subject.get()) is None or call.name.startswith("rayconcile."):
+        return call
+    own = call.options.get("name") or call.name.rpartition(".")[2]
+    return replace(call, options={**call.options, "name": f"{own} [{run.controller} {run.object}]"})
+
+
+def attributed(task_name: str, lines: list[str]) -> list[str]:
+    """The lines that one task printed. A JSON line stays JSON."""
+    run = _NAME.fullmatch(task_name)
     return lines if run is None else [_attributed(line, run.groupdict()) for line in lines]
 
 

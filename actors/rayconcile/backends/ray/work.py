@@ -10,11 +10,10 @@ from concurrent.futures import Future
 from typing import Any, cast
 
 import ray
-from ray._private.state import state
 from ray.actor import ActorHandle
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
-from rayconcile.backends.ray import job_store, observed
+from rayconcile.backends.ray import internals, job_store, observed
 from rayconcile.backends.ray.calls import live_nodes, local_node
 from rayconcile.backends.ray.task_names import name_tasks
 from rayconcile.observe import tracing
@@ -109,8 +108,7 @@ async def sweep_groups() -> None:
 def _remove_orphans() -> None:
     if not (owners := job_store.under(prefix := _key(""))):
         return
-    table: Any = state
-    nodes, workers = {node.id for node in live_nodes()}, table.workers()
+    nodes, workers = {node.id for node in live_nodes()}, internals.live_workers()
     for key, owner in owners.items():
         node, worker = owner.decode().split()
         if node not in nodes or worker not in workers:
