@@ -1,7 +1,9 @@
 """Operators as jobs on a running Ray cluster, whose Python has Ray but not Rayconcile."""
 
+import importlib.metadata
 import json
 import os
+import platform
 import secrets
 import subprocess
 import sys
@@ -173,6 +175,29 @@ def test_a_client_with_the_wrong_token_is_refused(cluster, folder, tmp_path):
     result = call(cluster, "rayconcile", "submit", folder, **wrong)
     assert result.returncode == 1
     assert "refused this machine's token" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("bound", "named"),
+    [
+        ("OLDEST_RAY", f"Ray {importlib.metadata.version('ray')}"),
+        ("OLDEST_PYTHON", f"Python {platform.python_version()}"),
+    ],
+    ids=["ray", "python"],
+)
+def test_an_unsupported_cluster_is_refused_before_anything_is_sent(cluster, folder, bound, named):
+    # The cluster is real, so it is the client that asks for more.
+    client = (
+        f"from rayconcile.backends.ray import versions; versions.{bound} = (9, 0)\n"
+        "from rayconcile.cli.main import main; main()"
+    )
+    log = cluster.folder / "session_latest/logs/dashboard_JobHead.log"
+    uploads = log.read_text().count("Uploading package")
+    result = call(cluster, "python", "-c", client, "submit", folder, "--no-install")
+    assert result.returncode == 1
+    [line] = result.stderr.splitlines()
+    assert f"{cluster.dashboard_url} runs {named}, but" in line and "9.0" in line
+    assert log.read_text().count("Uploading package") == uploads
 
 
 def test_rays_own_commands_submit_and_stop_an_operator(cluster, kube, namespace, folder):

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import secrets
 import socket
@@ -15,6 +14,8 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 
+from rayconcile.backends.ray import internals
+from rayconcile.backends.ray.versions import require_supported
 from rayconcile.errors import ConfigError, RayconcileError
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
@@ -48,12 +49,15 @@ class Jobs:
         os.environ["RAY_API_SERVER_ADDRESS"] = self.address
         from ray.job_submission import JobSubmissionClient
 
-        for chatty in ("dashboard_sdk", "job.sdk"):
-            logging.getLogger(f"ray.dashboard.modules.{chatty}").setLevel(logging.WARNING)
+        internals.quiet_job_client()
         with self._explaining():
             self._client: Any = JobSubmissionClient(self.address)
 
     def submit(self, operator: str, entrypoint: str, runtime_env: Mapping[str, Any]) -> str:
+        """Nothing is uploaded to a cluster whose versions are not supported."""
+        with self._explaining():
+            ray, python = internals.cluster_versions(self._client, _PATIENCE)
+        require_supported(self.address, ray, python)
         job_id = f"{operator}-{secrets.token_hex(4)}"
         with self._explaining():
             self._client.submit_job(

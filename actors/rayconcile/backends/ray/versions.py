@@ -1,0 +1,32 @@
+"""The versions of Ray and Python that a cluster may have. pyproject.toml must say the same."""
+
+import re
+
+from rayconcile.errors import RayconcileError
+
+OLDEST_RAY, NEWEST_RAY = (2, 58), (2, 61)
+OLDEST_PYTHON = (3, 11)
+
+
+def require_supported(address: str, ray: str, python: str | None) -> None:
+    """A job runs on the cluster's own Ray and Python, which no installer has checked."""
+    found = []
+    if not OLDEST_RAY <= _minor(ray) <= NEWEST_RAY:
+        found.append(f"Ray {ray}")
+    if python is not None and _minor(python) < OLDEST_PYTHON:
+        found.append(f"Python {python}")
+    if found:
+        raise RayconcileError(
+            f"the cluster at {address} runs {' and '.join(found)}, but this Rayconcile supports "
+            f"Ray {_text(OLDEST_RAY)} to {_text(NEWEST_RAY)} on Python {_text(OLDEST_PYTHON)} or "
+            "newer; submit to such a cluster, or use `rayconcile run`, which starts its own Ray"
+        )
+
+
+def _minor(version: str) -> tuple[int, ...]:
+    match = re.match(r"(\d+)\.(\d+)", version)
+    return tuple(map(int, match.groups())) if match else ()
+
+
+def _text(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
