@@ -54,8 +54,8 @@ except RayconcileError as error:
 def start(tmp_path):
     with contextlib.ExitStack() as cleanup:
 
-        def start(env=(), prefix=()):
-            command = [*prefix, sys.executable, "-c", DRIVER]
+        def start(env=(), prefix=(), first_line=""):
+            command = [*prefix, sys.executable, "-c", first_line + DRIVER]
             variables = inherited_environment() | {"HOME": str(tmp_path)} | dict(env)
             driver = Process("the driver", command, tmp_path / "log", variables, tmp_path)
             cleanup.callback(driver.kill)
@@ -80,11 +80,14 @@ def is_loopback(text):
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def test_embedded_ray_keeps_to_loopback_survives_signals_and_leaves_nothing(start, tmp_path):
+@pytest.mark.parametrize("first_line", ["", "import ray"])
+def test_embedded_ray_keeps_to_loopback_survives_signals_and_leaves_nothing(
+    start, tmp_path, first_line
+):
     trace = tmp_path / "trace"
     # -DD keeps the driver as our own child, and strace out of its process group.
     strace = ["strace", "-DD", "-f", "--seccomp-bpf", "-e", "trace=bind,connect", "-o", trace]
-    driver = start(prefix=strace if shutil.which("strace") else ())
+    driver = start(prefix=strace if shutil.which("strace") else (), first_line=first_line)
     started = report(driver, "started")
     assert started["home"] == str(tmp_path)
 
@@ -129,6 +132,13 @@ def test_an_actor_on_an_existing_cluster_ends_with_its_driver(start, ray_cluster
     wait_for(lambda: '{"worker": "same line"}' in driver.output().splitlines())
     driver.kill()
     wait_for(lambda: is_gone(actor))
+
+
+@pytest.mark.parametrize("first_line", ["", "import ray"])
+def test_naming_the_token_is_enough(start, ray_cluster, first_line):
+    env = {**ray_cluster.env, "RAY_ADDRESS": ray_cluster.address}
+    del env["RAY_AUTH_MODE"]
+    assert report(start(env, first_line=first_line), "started")
 
 
 def test_a_refused_token_is_one_line(start, ray_cluster):

@@ -169,6 +169,17 @@ def test_a_job_that_fails_shows_why_and_fails_the_command(cluster, folder):
     assert "no kubeconfig at" in result.stdout and "exited with code 1" in result.stderr
 
 
+@pytest.mark.parametrize("first_line", ["", "import ray"])
+def test_naming_the_token_is_enough(cluster, folder, first_line):
+    (folder / "operator.py").write_text(first_line + FILES["operator.py"])
+    env = client_environment(cluster)
+    del env["RAY_AUTH_MODE"]
+    broken = "KUBECONFIG=" + str(folder / "absent")
+    command = [BIN / "rayconcile", "submit", folder, "--no-install", "--env", broken]
+    result = subprocess.run(command, capture_output=True, text=True, env=env)
+    assert "Submitted greeter-" in result.stderr
+
+
 def test_a_client_with_the_wrong_token_is_refused(cluster, folder, tmp_path):
     (tmp_path / "token").write_text(secrets.token_hex(32))
     wrong = {"RAY_AUTH_TOKEN_PATH": str(tmp_path / "token")}

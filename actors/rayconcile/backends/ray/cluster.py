@@ -19,6 +19,7 @@ from rayconcile.backends.interrupts import let_children_be_interrupted
 from rayconcile.backends.ray import internals
 from rayconcile.backends.ray.private_head import LOOPBACK_ONLY, head_environment, private_folder
 from rayconcile.backends.ray.task_names import attributed
+from rayconcile.backends.ray.versions import token_mode
 from rayconcile.backends.reaper import Reaper
 from rayconcile.errors import ConfigError, RayconcileError
 
@@ -68,6 +69,7 @@ def _embed(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
     # Ray would run the leader actor at a lower priority than the workers that it is starting.
     variables["RAY_worker_niceness"] = "0"
     stack.enter_context(_environment(variables))
+    internals.reread_environment()
 
     _keep_to_loopback(stack)
     with (
@@ -83,9 +85,11 @@ def _embed(stack: contextlib.ExitStack, options: dict[str, Any]) -> None:
 
 
 def _attach(stack: contextlib.ExitStack, address: str, options: dict[str, Any]) -> None:
+    stack.enter_context(_environment(token_mode()))
     if address == "auto":
         address = _find_local_cluster()
     _reach(address)
+    internals.reread_environment()
     if all(_is_loopback(host) for host in _node_addresses(address)):
         _keep_to_loopback(stack)
     try:

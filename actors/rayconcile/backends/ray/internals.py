@@ -100,6 +100,15 @@ def uv_run_mode(on: bool) -> contextlib.AbstractContextManager[None]:
     return _replaced(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", on)
 
 
+def reread_environment() -> None:
+    """Ray's native code reads its settings at import, which may have been too early."""
+    import ray
+
+    module: Any = ray
+    if not module.is_initialized():
+        module._config.initialize("")
+
+
 def no_sigterm_handler() -> contextlib.AbstractContextManager[None]:
     from ray._private import utils
 

@@ -15,7 +15,7 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 
 from rayconcile.backends.ray import internals
-from rayconcile.backends.ray.versions import require_supported
+from rayconcile.backends.ray.versions import require_supported, token_mode
 from rayconcile.errors import ConfigError, RayconcileError
 
 DEFAULT_ADDRESS = "http://127.0.0.1:8265"
@@ -47,6 +47,8 @@ class Jobs:
         self._reach()
         # Ray's client would prefer the environment to the address that it is given.
         os.environ["RAY_API_SERVER_ADDRESS"] = self.address
+        os.environ.update(token_mode())
+        internals.reread_environment()
         from ray.job_submission import JobSubmissionClient
 
         internals.quiet_job_client()

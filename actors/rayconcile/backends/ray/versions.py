@@ -1,5 +1,6 @@
 """The versions of Ray and Python that a cluster may have. pyproject.toml must say the same."""
 
+import os
 import re
 
 from rayconcile.errors import RayconcileError
@@ -21,6 +22,15 @@ def require_supported(address: str, ray: str, python: str | None) -> None:
             f"Ray {_text(OLDEST_RAY)} to {_text(NEWEST_RAY)} on Python {_text(OLDEST_PYTHON)} or "
             "newer; submit to such a cluster, or use `rayconcile run`, which starts its own Ray"
         )
+
+
+def token_mode() -> dict[str, str]:
+    """The variables that make Ray send a token that the user has named.
+
+    Before 2.61, Ray ignores the token unless it is also told to authenticate.
+    """
+    named = os.environ.get("RAY_AUTH_TOKEN") or os.environ.get("RAY_AUTH_TOKEN_PATH")
+    return {"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")} if named else {}
 
 
 def _minor(version: str) -> tuple[int, ...]:
