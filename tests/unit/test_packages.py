@@ -12,12 +12,11 @@ from ruamel.yaml import YAML
 
 from rayconcile.cli.main import main
 from rayconcile.deploy.installation import ANY_NAMESPACE
-from rayconcile.deploy.manifests import PARTS
 
 ROOT = Path(__file__).parents[2]
 BACKUPS = ROOT / "examples/backups"
 AWKWARD = 'it\'s $(HOME) $$ {{ .Values }} }} "x"\n1e6'
-EVERYTHING = [f"--only={part}" for part in PARTS if part != "kuberay"]
+EVERYTHING = ["--runtime=local", "--monitoring"]
 CASES = {
     "local": [BACKUPS, *EVERYTHING, f"--env=PLAIN={AWKWARD}", "--secret-env=A=db/key"],
     "ray": [
@@ -91,7 +90,10 @@ def by_name(objects):
     for obj in objects:
         kind, metadata = obj["kind"], obj["metadata"]
         metadata.get("labels", {}).pop("rayconcile.io/operator", None)
-        metadata.get("annotations", {}).pop("helm.sh/resource-policy", None)
+        if metadata["name"].endswith(".rollback.rayconcile.io"):
+            continue
+        for annotation in ("helm.sh/resource-policy", "rayconcile.io/helm-revision"):
+            metadata.get("annotations", {}).pop(annotation, None)
         if kind.startswith("ValidatingAdmissionPolicy"):
             metadata.pop("namespace", None)
         if metadata["name"].endswith("-dashboard"):
@@ -152,7 +154,7 @@ def test_values_set_the_image_replicas_resources_environment_and_scheduling(helm
         "replicas": 3,
         "crds": False,
         "resources": {"limits": {"memory": "8Gi"}},
-        "env": {"OLD": None, "SIZE": 10**7, "ON": True, "RAYCONCILE_LOG_LEVEL": "debug"},
+        "env": {"OLD": None, "SIZE": "10000000", "ON": "true", "RAYCONCILE_LOG_LEVEL": "debug"},
         "nodeSelector": {"os": "linux"},
         "tolerations": [{"operator": "Exists"}],
         "workers": {"replicas": 4, "nodeSelector": {"pool": "gpu"}},
@@ -186,6 +188,7 @@ def test_values_set_the_image_replicas_resources_environment_and_scheduling(helm
         ("replicaCount=3", "replicaCount"),
         ("image.tag=2", "image"),
         ("replicas=2", "replicas"),
+        ("env.MODE=755", "env.MODE is not text"),
         ("env.RAYCONCILE_SHARDS=4", "env.RAYCONCILE_SHARDS is a setting"),
     ],
 )
@@ -194,6 +197,24 @@ def test_helm_refuses_a_value_that_would_do_nothing_or_harm(value, cause, helm, 
     written(BACKUPS, "--runtime=local", "--format=helm", "--output", tmp_path / "out", **alone)
     assert helm().returncode == 0
     assert cause in helm("--set", value).stderr
+
+
+def test_workers_cannot_start_above_their_maximum(helm, tmp_path):
+    written(BACKUPS, "--max-workers=4", "--format=helm", "--output", tmp_path / "out")
+    assert "maxReplicas is below" in helm("--set", "workers.replicas=6").stderr
+
+
+def test_two_fenced_operators_share_a_build_but_not_a_folder(render, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/kustomization.yaml").write_text("resources: [backups, website]")
+    for name in ("backups", "website"):
+        words = [ROOT / "examples" / name, "--runtime=local", "--format=kustomize", "--output"]
+        written(*words, tmp_path / "out" / name)
+    names = {obj["metadata"]["name"] for obj in render("kustomize", "ops")}
+    assert {"backups.ops.fence.rayconcile.io", "websites.ops.fence.rayconcile.io"} < names
+    assert (
+        "holds the kustomization of backups" in manifests(*words, tmp_path / "out/backups").output
+    )
 
 
 def test_writing_again_keeps_what_is_the_users_and_removes_what_is_stale(tmp_path):
@@ -218,6 +239,7 @@ def test_writing_again_keeps_what_is_the_users_and_removes_what_is_stale(tmp_pat
     [
         (["--format=helm"], {}, "name their folder with --output"),
         (["--format=helm", "--output=x", "--install-namespace=a"], {}, "pass --namespace to helm"),
+        (["--format=helm", "--output=x", "--only=crds"], {}, "--only would remove the rest"),
         (["--max-workers=1"], {}, "--max-workers is below --workers"),
         ([], {"RAYCONCILE_WEBHOOK_URL": "https://127.0.0.1:9443"}, "unset RAYCONCILE_WEBHOOK_URL"),
         ([], {"RAYCONCILE_WEBHOOK_URL": "https://[::1]"}, "unset RAYCONCILE_WEBHOOK_URL"),

@@ -53,6 +53,7 @@ _PART = click.Choice(PARTS)
 )
 @click.option("--only", type=_PART, multiple=True, help="Write this part alone. Repeatable.")
 @click.option("--skip", type=_PART, multiple=True, help="Leave this part out. Repeatable.")
+@click.option("--monitoring", is_flag=True, help="Also write alerts and a dashboard.")
 @click.option("--image", help="The image that holds the operator's folder in /app.")
 @click.option(
     "--install-namespace",
@@ -86,6 +87,7 @@ def manifests(
     output: Path | None,
     only: tuple[str, ...],
     skip: tuple[str, ...],
+    monitoring: bool,
     image: str | None,
     install_namespace: str | None,
     replicas: int | None,
@@ -112,11 +114,17 @@ def manifests(
         raise ConfigError(f"--image is {image!r}; give one such as example.com/operator:1.0")
     if form != "yaml" and output is None:
         raise ConfigError(f"--format {form} writes several files; name their folder with --output")
+    if form != "yaml" and only:
+        raise ConfigError(
+            f"--format {form} writes a whole installation, so --only would remove the rest; "
+            "use --skip, or --monitoring"
+        )
     if form == "helm" and install_namespace:
         raise ConfigError("a chart has no namespace of its own; pass --namespace to helm instead")
     if max_workers is not None and max_workers < workers:
         raise ConfigError(f"--max-workers is below --workers, which is {workers}; raise it")
-    wanted = {*only, "keeper"} if "fence" in only else only or USUAL_PARTS
+    wanted = {*only, "keeper"} if "fence" in only else {*(only or USUAL_PARTS)}
+    wanted |= {"monitoring"} if monitoring else set()
     parts = [part for part in PARTS if part in wanted and part not in skip]
     if not parts:
         raise ConfigError("--only and --skip leave nothing to write; drop one of them")

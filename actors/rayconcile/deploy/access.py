@@ -55,8 +55,8 @@ async def connected(credentials: Credentials) -> AsyncIterator[Client]:
 
 
 async def _check(plan: Plan, credentials: Credentials) -> ClusterFindings:
-    namespace = plan.lease_namespace(credentials.namespace)
     async with connected(credentials) as client:
+        namespace = await _home(client, plan)
         served, errors = await _discover(client, plan)
         caller = await Fence.open(client)
         wanted = needs(plan, namespace, Identity(caller.user, caller.group), served)
@@ -80,6 +80,25 @@ async def _check(plan: Plan, credentials: Credentials) -> ClusterFindings:
         crds = await check_crds(client, plan, served)
         errors += [*crds.errors, *await _webhook_gaps(client, plan, namespace, served)]
     return ClusterFindings(errors, [*_without_status(plan, served), *crds.warnings], crds.unchecked)
+
+
+async def _home(client: Client, plan: Plan) -> str:
+    """Where it is installed. Helm or kustomize may have chosen, and the code does not know."""
+    settings, usual = plan.settings, plan.lease_namespace(client.credentials.namespace)
+    is_chosen = settings.lease_namespace or settings.named_namespaces
+    if is_chosen or not (settings.fence == "server" or plan.has_webhooks):
+        return usual
+    homes = []
+    with contextlib.suppress(ApiError):
+        named = {"fieldSelector": f"metadata.name={plan.name}"}
+        accounts = await client.read("/api/v1/serviceaccounts", named)
+        homes = sorted(one["metadata"]["namespace"] for one in accounts["items"] or ())
+    if homes[1:] and usual not in homes:
+        raise RayconcileError(
+            f"{plan.name} is installed in {' and '.join(homes)}; "
+            "set RAYCONCILE_LEASE_NAMESPACE to the one to check"
+        )
+    return homes[0] if len(homes) == 1 else usual
 
 
 async def _shard_gaps(client: Client, operator: str, namespace: str) -> list[str]:

@@ -17,6 +17,7 @@ _RECORD = ".rayconcile.json"
 class Files:
     """Texts, by their paths in the folder."""
 
+    title: str
     generated: Mapping[str, str]
     starters: Mapping[str, str]
     """Written once, and from then on the user's."""
@@ -27,7 +28,7 @@ def write_parts(folder: Path, texts: Mapping[str, str]) -> Iterator[str]:
     with _explaining(folder):
         for name in texts:
             path = folder / name
-            if path.exists() and not path.read_bytes().startswith(HEADER.encode()):
+            if path.exists() and not _text_of(path).startswith(HEADER):
                 raise ConfigError(f"{path} was not written by this command; move it away first")
         yield from _store(folder, {name: text and HEADER + text for name, text in texts.items()})
 
@@ -35,11 +36,11 @@ def write_parts(folder: Path, texts: Mapping[str, str]) -> Iterator[str]:
 def write_package(folder: Path, files: Files) -> Iterator[str]:
     """People edit a chart's values, so each file must be as the record says that it was left."""
     with _explaining(folder):
-        record = _read_record(folder / _RECORD)
+        record = _read_record(folder / _RECORD, files.title)
         texts = dict.fromkeys(record, "") | dict(files.generated)
         for name, text in texts.items():
             path = folder / name
-            if path.exists() and _digest_of(path) not in (record.get(name), _digest(text)):
+            if path.exists() and _digest(_text_of(path)) not in (record.get(name), _digest(text)):
                 how = "was edited" if name in record else "was not written by this command"
                 raise ConfigError(
                     f"{path} {how}, and would be lost; move it away first. "
@@ -48,7 +49,8 @@ def write_package(folder: Path, files: Files) -> Iterator[str]:
         texts |= {k: text for k, text in files.starters.items() if not (folder / k).exists()}
         yield from _store(folder, texts)
         digests = {name: _digest(text) for name, text in files.generated.items()}
-        (folder / _RECORD).write_text(json.dumps(digests, indent=2) + "\n", encoding="utf-8")
+        text = json.dumps({"holds": files.title, "files": digests}, indent=2)
+        (folder / _RECORD).write_text(f"{text}\n", encoding="utf-8")
 
 
 def _store(folder: Path, texts: Mapping[str, str]) -> Iterator[str]:
@@ -63,18 +65,23 @@ def _store(folder: Path, texts: Mapping[str, str]) -> Iterator[str]:
             yield f"Removed {path}"
 
 
-def _read_record(path: Path) -> dict[str, str]:
+def _read_record(path: Path, title: str) -> dict[str, str]:
+    if not path.exists():
+        return {}
     try:
-        record = dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (ValueError, TypeError) as error:
+        whole = json.loads(path.read_bytes())
+        holds, record = whole["holds"], dict(whole["files"])
+    except (ValueError, TypeError, KeyError) as error:
         raise ConfigError(f"{path} is damaged ({error}); restore it, or use a new folder") from None
+    if holds != title:
+        raise ConfigError(f"{path.parent} holds {holds}; write {title} to another folder")
     inside = path.parent.resolve()
     return {k: v for k, v in record.items() if (inside / k).resolve().is_relative_to(inside)}
 
 
-def _digest_of(path: Path) -> str:
-    """Read as text, since Git may change the ends of lines."""
-    return _digest(path.read_text(encoding="utf-8-sig", errors="replace"))
+def _text_of(path: Path) -> str:
+    """As text, since Git may change the ends of lines."""
+    return path.read_text(encoding="utf-8-sig", errors="replace")
 
 
 def _digest(text: str) -> str:

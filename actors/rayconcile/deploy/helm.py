@@ -9,6 +9,7 @@ from rayconcile.deploy.folder import HEADER, Files
 from rayconcile.deploy.installation import ANY_NAMESPACE, Installation, must_run_alone
 from rayconcile.deploy.kuberay import cluster_prefix
 from rayconcile.deploy.manifests import as_yaml, file_name
+from rayconcile.deploy.rollback import REVISION, rollback_guard
 from rayconcile.kube.kinds import Object
 
 _MARK = "helm-expression-5d41c7-"
@@ -30,9 +31,10 @@ _ENV = """\
 {{- fail (printf "env.%s is a setting, on which the chart may depend; set it for `rayconcile manifests`, and write the chart again" $name) }}
 {{- else if kindIs "map" $value }}
 - {{ merge (dict "name" $name) $value | toJson }}
+{{- else if kindIs "string" $value }}
+- {{ dict "name" $name "value" (replace "$" "$$" $value) | toJson }}
 {{- else if not (kindIs "invalid" $value) }}
-{{- $text := kindIs "string" $value | ternary $value (toJson $value) }}
-- {{ dict "name" $name "value" (replace "$" "$$" $text) | toJson }}
+{{- fail (printf "env.%s is not text, and YAML may have changed it; quote it, or use --set-string" $name) }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -42,6 +44,8 @@ _ENV = """\
 def chart(site: Installation, parts: Mapping[str, list[Object]]) -> Files:
     """`site` and `parts` are for `ANY_NAMESPACE`."""
     name, builder = site.plan.name, _Builder(site)
+    if crds := parts.get("crds"):
+        parts = {**parts, "crds": [*crds, *rollback_guard(name, crds)]}
     files = {
         f"templates/{file_name(part)}": "".join(builder.template(part, obj) for obj in objects)
         for part, objects in parts.items()
@@ -62,6 +66,7 @@ def chart(site: Installation, parts: Mapping[str, list[Object]]) -> Files:
         schema["properties"]["replicas"]["maximum"] = 1
     about = {"apiVersion": "v2", "name": name, "version": "0.1.0"}
     return Files(
+        f"the chart of {name}",
         generated={path: HEADER + text for path, text in files.items()}
         | {"values.schema.json": json.dumps(schema, indent=2) + "\n"},
         starters={"Chart.yaml": _plain(about | {"description": f"The operator {name}"})},
@@ -83,7 +88,10 @@ class _Builder:
         if of_replica and obj["metadata"]["name"] != f"{prefix}0":
             return ""
         if part == "crds":
-            obj["metadata"].setdefault("annotations", {})["helm.sh/resource-policy"] = "keep"
+            if kind == "CustomResourceDefinition":
+                revision = self._json("(toString $.Release.Revision)")
+                marks = {"helm.sh/resource-policy": "keep", REVISION: revision}
+                obj["metadata"].setdefault("annotations", {}).update(marks)
             self.values["crds"], block = True, "if .Values.crds"
         elif part == "keeper":
             # All operators share it, and Helm refuses an object of another release.
@@ -125,7 +133,9 @@ class _Builder:
         if self._site.max_workers:
             workers["maxReplicas"], most = group["maxReplicas"], "$.Values.workers.maxReplicas"
         group["replicas"] = group["minReplicas"] = self._json(least)
-        group["maxReplicas"] = self._json(most)
+        too_few = 'fail "workers.maxReplicas is below workers.replicas"'
+        check = f"{{{{ if lt (int {most}) (int {least}) }}}}{{{{ {too_few} }}}}{{{{ end }}}}"
+        group["maxReplicas"] = self._json(most, check if self._site.max_workers else "")
         container["resources"] = self._json("$.Values.workers.resources")
         selectors = "$.Values.workers.nodeSelector $.Values.nodeSelector"
         pod["nodeSelector"] = self._json(f"(merge (dict) {selectors})")
@@ -153,9 +163,9 @@ class _Builder:
         self.values[name or key] = holder.get(key, empty)
         holder[key] = self._json(f"$.Values.{name or key}")
 
-    def _json(self, expression: str) -> str:
+    def _json(self, expression: str, check: str = "") -> str:
         """A mark for `_text` to replace. JSON is YAML, whatever the indentation around it."""
-        self._expressions.append(f"{{{{ toJson {expression} }}}}")
+        self._expressions.append(f"{check}{{{{ toJson {expression} }}}}")
         return f"{_MARK}{len(self._expressions) - 1}"
 
     def _text(self, obj: Object) -> str:

@@ -11,6 +11,7 @@ from rayconcile.deploy.folder import HEADER, Files
 from rayconcile.deploy.installation import ANY_NAMESPACE
 from rayconcile.deploy.manifests import as_yaml, file_name
 from rayconcile.kube.kinds import Object
+from rayconcile.leader.fence import KEEPER
 from rayconcile.webhook.names import OPERATOR_LABEL
 
 _OUTLIVE_UNINSTALL = ("crds", "keeper")
@@ -54,6 +55,7 @@ def kustomization(operator: str, namespace: str, parts: Mapping[str, list[Object
     texts = {name: as_yaml(objects) for name, objects in files.items()}
     texts["kustomization.yaml"] = _KEEP_VARS + as_yaml([base])
     return Files(
+        f"the kustomization of {operator}",
         generated={f"base/{name}": HEADER + text for name, text in texts.items()},
         starters={"kustomization.yaml": _YOURS + as_yaml([{**_KIND, "resources": ["base"]}])},
     )
@@ -69,15 +71,16 @@ class _Variables:
     def fill(self, objects: list[Object], name: str) -> list[Object]:
         moving, staying = [], []
         for obj in objects:
-            if obj["metadata"].get("namespace", ANY_NAMESPACE) == ANY_NAMESPACE:
+            moves = obj["metadata"].get("namespace", ANY_NAMESPACE) == ANY_NAMESPACE
+            if moves and obj["metadata"]["name"] != KEEPER:
                 obj["metadata"].pop("namespace", None)
                 moving.append(obj)
             else:
                 staying.append(obj)
         filled = [self._filled(obj, obj["kind"]) for obj in moving]
         if staying:
-            # kustomize moves every object that it sees, roles for other namespaces too. It does
-            # not look into a List whose kind is filled in last.
+            # kustomize moves every object that it sees, roles for other namespaces too, and refuses
+            # the keeper of a second operator. It does not look into a List whose kind comes last.
             kind = f"$({self.list_kind})"
             items = self._filled({"items": staying}, _ANY_KIND)
             filled.append({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, **items})

@@ -79,7 +79,7 @@ def fence_manifests(operator: str, namespace: str, sharded: bool = False) -> lis
         "validationActions": ["Deny"],
         "paramRef": {"name": operator, "namespace": namespace, "parameterNotFoundAction": "Allow"},
     }
-    return _policy_and_binding({"name": name}, policy, binding)
+    return policy_and_binding({"name": name}, policy, binding)
 
 
 def keeper_manifests() -> list[Object]:
@@ -116,10 +116,10 @@ def keeper_manifests() -> list[Object]:
         "validationActions": ["Audit"],
         "paramRef": {"name": KEEPER, "namespace": "default", "parameterNotFoundAction": "Allow"},
     }
-    return _policy_and_binding(metadata, policy, binding)
+    return policy_and_binding(metadata, policy, binding)
 
 
-def _policy_and_binding(metadata: Object, policy: Object, binding: Object) -> list[Object]:
+def policy_and_binding(metadata: Object, policy: Object, binding: Object) -> list[Object]:
     head = {"apiVersion": POLICY_API, "metadata": metadata}
     return [
         {**head, "kind": "ValidatingAdmissionPolicy", "spec": policy},

@@ -4,7 +4,9 @@ The test does the work of the kubelet, and of the controllers of Deployments and
 """
 
 import os
+import re
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -170,16 +172,48 @@ def test_it_admits_reconciles_and_is_fenced_in_any_namespace_through_an_upgrade(
     assert kube.list(BACKUP) == []
 
 
-def test_helm_takes_over_an_installation_from_plain_manifests(sh, tmp_path):
-    (tmp_path / "plain.yaml").write_text(write("--install-namespace", HOME, "--skip", "crds"))
-    write("--format", "helm", "--output", tmp_path / "helm", "--skip", "crds")
-    sh(f"kubectl create namespace {HOME}; kubectl apply --server-side -f plain.yaml")
-    identities = "kubectl get -f plain.yaml -o jsonpath='{..metadata.uid}'"
+def test_helm_takes_over_an_installation_from_plain_manifests(sh, kube, tmp_path):
+    old = write("--install-namespace", HOME, "--skip=crds", "--run-as-user=1000", "--env=OLD=1")
+    (tmp_path / "old.yaml").write_text(old)
+    write("--format", "helm", "--output", tmp_path / "chart", "--skip=crds")
+    sh(f"kubectl create namespace {HOME}; kubectl apply --server-side -f old.yaml")
+    identities = "kubectl get -f old.yaml -o jsonpath='{..metadata.uid}'"
     before = sh(identities)
-    taking = "--take-ownership --force-conflicts --set image=backups:2"
-    sh(f"helm install backups ./helm --namespace {HOME} {taking}")
+    [steps] = re.findall(
+        r"```sh\n(kubectl get -f old.*?)```", (ROOT / "docs/shipping.md").read_text(), re.S
+    )
+    sh(steps.replace("operators", HOME))
     assert sh(identities) == before
-    sh(f"helm upgrade backups ./helm --namespace {HOME} --set image=backups:3")
-    sh(f"helm uninstall backups --namespace {HOME}")
-    left = sh("kubectl get -f plain.yaml --ignore-not-found --output name").splitlines()
+    pod = str(kube.get("apps/v1/Deployment", "backups", HOME)["spec"])
+    assert "runAsUser" not in pod and "OLD" not in pod
+    sh(f"helm upgrade web-01 ./chart --namespace {HOME} --set replicas=3")
+    sh(f"helm uninstall web-01 --namespace {HOME}")
+    left = sh("kubectl get -f old.yaml --ignore-not-found --output name").splitlines()
     assert {line.partition("/")[2] for line in left} == {KEEPER}
+
+
+def test_a_rollback_takes_back_the_pods_and_keeps_the_objects_data(sh, kube, namespace, tmp_path):
+    source = (ROOT / "examples/website/operator.py").read_text()
+    newer = source.replace("    image: str\n", "    image: str\n    colour: str | None = None\n")
+    rayconcile = f"RAYCONCILE_FENCE=server RAYCONCILE_RUNTIME=local {sys.executable} -m rayconcile"
+    for version, text in enumerate((source, newer, newer), 1):
+        (tmp_path / "main.py").write_text(text)
+        sh(f"{rayconcile} manifests main.py --image web:{version} --format helm --output chart")
+        sh(f"helm upgrade --install web ./chart --namespace {namespace}")
+    assert "the cluster is ready" in sh(f"{rayconcile} validate main.py --cluster")
+    site = {"apiVersion": "demo.example.com/v1", "kind": "Website", "metadata": {"name": "web-01"}}
+    kube.create(site | {"spec": {"image": "nginx", "colour": "red"}})
+
+    sh(f"helm rollback web 2 --namespace {namespace}")
+    assert "CRD was left as it is" in sh(f"! helm rollback web 1 --namespace {namespace} 2>&1")
+    [container] = kube.get("apps/v1/Deployment", "websites")["spec"]["template"]["spec"][
+        "containers"
+    ]
+    assert container["image"] == "web:1"
+    assert kube.get("demo.example.com/v1/Website", "web-01")["spec"]["colour"] == "red"
+
+    (tmp_path / "main.py").write_text(source)
+    sh(f"{rayconcile} manifests main.py --image web:1 --format helm --output chart")
+    sh(f"helm upgrade web ./chart --namespace {namespace}")
+    assert "colour" not in sh("kubectl get crd websites.demo.example.com --output json")
+    sh(f"helm uninstall web --namespace {namespace}")
