@@ -1,5 +1,7 @@
 """What is written for an operator, and what is granted to it, with no cluster at hand."""
 
+import importlib.metadata
+import re
 from pathlib import Path
 
 import pytest
@@ -118,8 +120,14 @@ def test_the_website_manifests_are_current(tmp_path, monkeypatch):
     def files(folder):
         return {path.name: path.read_text() for path in folder.iterdir()}
 
+    # Manifests name the Ray that is installed, and those in the repository the pinned one.
+    [pinned] = re.findall(r"(?m)^ray==(.+)", (ROOT / "constraints.txt").read_text())
+    ours, theirs = (f'rayVersion: "{one}"' for one in (pinned, importlib.metadata.version("ray")))
+    stored = files(ROOT / "cluster/website")
     remedy = f"run: RAYCONCILE_FENCE=server rayconcile {REGENERATE} cluster/website"
-    assert files(ROOT / "cluster/website") == files(tmp_path), remedy
+    assert ours in stored["4-kuberay.yaml"], remedy
+    expected = {name: text.replace(ours, theirs) for name, text in stored.items()}
+    assert expected == files(tmp_path), remedy
 
 
 def test_the_fence_is_written_only_while_it_is_set(tmp_path):
