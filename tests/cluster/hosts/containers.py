@@ -29,6 +29,10 @@ from rayconcile.deploy.installation import amount
 from rayconcile.testing.process import Process
 
 ROOT = Path(__file__).parents[3]
+# An image has this environment's packages, and scripts/test-versions pins those in the environment.
+CONSTRAINTS = next(
+    filter(Path.exists, (Path(top, "constraints.txt") for top in (sys.prefix, ROOT)))
+)
 PYTHON = "/opt/python"
 PRIVATE = ["unshare", "--mount", "--uts", "--ipc", "--pid", "--fork", "--kill-child"]
 _NO_HOOK = {"sleep": {"seconds": 0}}
@@ -117,7 +121,7 @@ class Image:
             if file.is_file() and not is_ignored(file.relative_to(context).as_posix()):
                 place = target / file.relative_to(source if source.is_dir() else source.parent)
                 place.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(file, place)
+                shutil.copy(CONSTRAINTS if file == ROOT / "constraints.txt" else file, place)
 
 
 def dockerfile():

@@ -37,7 +37,9 @@ def test_an_upgrade_keeps_what_is_wanted_and_removes_what_was_dropped_meanwhile(
         kube.create(head | {"spec": {"keys": ["a", "b"], "extra": True, "shared": second}})
     # The first release has no local runtime, and Ray's workers must have its code too.
     runtime = {"runtime": "local"} if second else {"ray": None}
-    run(release, {"PYTHONPATH": release_source(release)}, **runtime).stop()
+    # Releases required Ray 2.61, and relied on this being its default.
+    old_env = {"PYTHONPATH": release_source(release), "RAY_AUTH_MODE": "token"}
+    run(release, old_env, **runtime).stop()
     expected = children()
     assert len(expected) == len(NAMES) * (5 if second else 3)
 
