@@ -1,6 +1,10 @@
 """The errors that an author raises, catches or reads."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+_MOST_KEYS = 10
 
 
 class RayconcileError(Exception):
@@ -28,6 +32,23 @@ class TerminalError(RayconcileError):
 
 class NotOwnedError(RayconcileError):
     """`ctx.apply` met an object that this owner does not control, and left it alone."""
+
+
+class MapError(RayconcileError):
+    """Some entries of a `ctx.map` failed. `failures` has the last error of each, by its key."""
+
+    def __init__(self, name: str, total: int, failures: Mapping[Any, BaseException]) -> None:
+        super().__init__(name, total, failures)
+        self.failures = dict(failures)
+
+    def __str__(self) -> str:
+        name, total, failures = self.args
+        keys: dict[str, list[str]] = {}
+        for key, error in islice(failures.items(), _MOST_KEYS):
+            keys.setdefault(f"{type(error).__name__}: {error!s:.200}", []).append(f"{key!r:.100}")
+        lines = [f"{', '.join(some)} with {cause}" for cause, some in keys.items()]
+        lines += [f"and {more} more"] if (more := len(failures) - _MOST_KEYS) > 0 else []
+        return f"{len(failures)} of {total} entries of {name} failed: {'; '.join(lines)}"
 
 
 class ApiError(RayconcileError):

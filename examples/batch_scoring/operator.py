@@ -1,42 +1,40 @@
 """Scores batches of payments for fraud, with Ray tasks that belong to the run.
 
-The model is trained once in each pool actor, and stays warm between runs. A batch is scored in
-waves of tasks. Its status shows how far it has come, and after a failover the next leader carries
-on from there. Deleting or changing a batch, or losing the Lease, cancels its tasks.
+The model is trained once in each pool actor, and stays warm between runs. Each shard's count is
+kept in a checkpoint, so after a failover the next leader carries on, and a batch that grows scores
+only its new shards. Deleting or changing a batch, or losing the Lease, cancels its tasks.
 """
 
 import math
 import random
+from functools import partial
 
-import ray
 from pydantic import BaseModel, Field
 
 from rayconcile import Context, Operator, Resource
 
 operator = Operator("scoring")
+operator.allow("v1/ConfigMap", "list", "create", "patch", "delete")
 
 SHARD = 5000
-WAVE = 8
 
 
 class BatchSpec(BaseModel):
     dataset: str
-    records: int = Field(ge=1, le=10**12)
+    records: int = Field(ge=1, le=10**9)
     threshold: float = Field(0.5, gt=0, lt=1)
 
 
 class BatchStatus(BaseModel):
     scored: int = 0
     flagged: int = 0
-    progress: str = "0%"
-    observed_generation: int = 0
 
 
 class ScoringBatch(
     Resource,
     group="demo.example.com",
     version="v1",
-    columns={"Progress": ".status.progress", "Flagged": ".status.flagged"},
+    columns={"Scored": ".status.scored", "Flagged": ".status.flagged"},
 ):
     spec: BatchSpec
     status: BatchStatus | None = None
@@ -62,14 +60,9 @@ def train() -> list[float]:
     return weights
 
 
-@ray.remote
-def score(weights: list[float], dataset: str, start: int, stop: int, threshold: float) -> int:
+def score(weights: list[float], shard: tuple[str, int, int, float]) -> int:
+    dataset, start, stop, threshold = shard
     return sum(risk(weights, one) > threshold for one, _ in payments(dataset, start, stop))
-
-
-def so_far(batch: ScoringBatch) -> BatchStatus:
-    status = batch.status or BatchStatus()
-    return status if status.observed_generation == batch.metadata.generation else BatchStatus()
 
 
 @operator.controller(ScoringBatch, name="scorer", executor="pool", cancel_on_change=True)
@@ -78,17 +71,12 @@ class Scorer:
         self.weights = train()
 
     async def reconcile(self, batch: ScoringBatch, ctx: Context) -> None:
-        spec, scored, flagged = batch.spec, so_far(batch).scored, so_far(batch).flagged
-        while scored < spec.records:
-            stop = min(spec.records, scored + WAVE * SHARD)
-            shards = [(start, min(stop, start + SHARD)) for start in range(scored, stop, SHARD)]
-            tasks = [score.remote(self.weights, spec.dataset, *s, spec.threshold) for s in shards]
-            scored, flagged = stop, flagged + sum(await ctx.results(tasks))
-            ctx.set_status(
-                scored=scored,
-                flagged=flagged,
-                progress=f"{scored * 100 // spec.records}%",
-                observed_generation=batch.metadata.generation,
-            )
-            ctx.set_condition("Complete", scored == spec.records, reason="Scoring")
-            await ctx.flush_status()
+        spec = batch.spec
+        shards = {
+            start: (spec.dataset, start, min(spec.records, start + SHARD), spec.threshold)
+            for start in range(0, spec.records, SHARD)
+        }
+        counts = ctx.map(partial(score, self.weights), shards, checkpoint="shards", retries=2)
+        flagged = sum([count async for _, count in counts])
+        ctx.set_status(scored=spec.records, flagged=flagged)
+        ctx.set_condition("Complete", True, reason="Scoring")

@@ -1,32 +1,12 @@
-from concurrent.futures import Future
 from pathlib import Path
-from types import SimpleNamespace
-
-import pytest
 
 from rayconcile.testing import Recorder, import_operator
 
 app = import_operator(Path(__file__).parent)
 
 
-@pytest.fixture(autouse=True)
-def shards(monkeypatch):
-    """Each task counts one payment in ten, with no Ray. A future stands in for its ObjectRef."""
-    asked = []
-
-    def remote(weights, dataset, start, stop, threshold):
-        asked.append((start, stop))
-        future = Future()
-        future.set_result((stop - start) // 10)
-        return future
-
-    monkeypatch.setattr(app, "score", SimpleNamespace(remote=remote))
-    return asked
-
-
-def batch(records, **status):
-    spec = {"dataset": "monday", "records": records}
-    return app.ScoringBatch(metadata={"name": "b", "generation": 1}, spec=spec, status=status)
+def batch(records):
+    return app.ScoringBatch(metadata={"name": "b"}, spec={"dataset": "monday", "records": records})
 
 
 def test_the_model_tells_fraud_from_honest_payments():
@@ -34,15 +14,14 @@ def test_the_model_tells_fraud_from_honest_payments():
     assert sum((app.risk(weights, one) > 0.5) == fraud for one, fraud in unseen) > 0.96 * 2000
 
 
-def test_every_task_is_tracked_and_counted():
-    recorder = Recorder()
+def test_a_batch_that_grows_scores_only_its_new_shards(monkeypatch):
+    def score(weights, shard):
+        asked.append(shard[1:3])
+        return (shard[2] - shard[1]) // 10
+
+    monkeypatch.setattr(app, "score", score)
+    recorder, asked = Recorder(), []
+    recorder.run(app.Scorer, batch(40_000))
+    assert (len(asked), recorder.status["flagged"]) == (8, 4000)
     recorder.run(app.Scorer, batch(42_000))
-    assert len(recorder.tracked) == 9
-    assert (recorder.status["flagged"], recorder.status["progress"]) == (4200, "100%")
-
-
-def test_it_carries_on_from_its_status(shards):
-    recorder = Recorder()
-    recorder.run(app.Scorer, batch(42_000, scored=40_000, flagged=7, observed_generation=1))
-    assert shards == [(40_000, 42_000)]
-    assert recorder.status["flagged"] == 207
+    assert (asked[8:], recorder.status["flagged"]) == ([(40_000, 42_000)], 4200)

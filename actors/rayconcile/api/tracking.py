@@ -4,13 +4,19 @@ import asyncio
 import contextlib
 import queue
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from rayconcile.api.results import waiting_in
 from rayconcile.errors import ConfigError, RunCancelled
+from rayconcile.model.quantities import Shape, fits
 
+SHORTEST_GRACE = 1.0
+"""For the tasks of a lost term. That they get any also spares Ray starting a new process."""
+current_tracker: ContextVar["Tracker | None"] = ContextVar("tracker", default=None)
 T = TypeVar("T")
 _Done: TypeAlias = tuple[int, Future[Any]] | None
 """The position of a result that has come, or `None` when the run has stopped."""
@@ -30,20 +36,66 @@ class RayWork(Protocol):
     def is_reference(self, value: object) -> bool: ...
     def result(self, reference: Any) -> Future[Any]: ...
 
-    def end(self, work: Sequence[Any]) -> Future[None]:
-        """Returns at once. The future is done when the work has stopped, or is given up on."""
+    def submitter(self, function: Any) -> Callable[[Any], Any] | None:
+        """What starts a task of `function` for one value. `None` if threads should do instead."""
+
+    def nodes(self) -> Sequence[Mapping[str, float]]:
+        """The resources of each live node. It may block."""
+
+    def end(self, work: Sequence[Any], grace: Callable[[], float]) -> Future[None]:
+        """Returns at once. The future is done when the work has stopped, or is given up on.
+
+        `grace` says how long an interrupted task has to clean up. It may shrink meanwhile.
+        """
+
+
+class Map(Protocol):
+    """A `ctx.map` of the run."""
+
+    name: str
+    total: int
+    done: int
+    failures: dict[Any, BaseException]
+
+    @property
+    def running(self) -> int: ...
+    async def close(self) -> None: ...
+
+
+@dataclass
+class Request:
+    """The resources that some of a run's tasks ask for."""
+
+    task: str
+    shape: Shape
+    newest: int
+    """The `id` of the newest such task's reference."""
+    capacity: int | None = None
+    """How many of them the cluster could hold, once that is known."""
+
+    def measure(self, nodes: Sequence[Mapping[str, float]]) -> None:
+        self.capacity = sum(fits(self.shape, node) for node in nodes)
 
 
 class Tracker:
     """Any thread may call it."""
 
-    def __init__(self, ray: RayWork | None) -> None:
+    def __init__(
+        self,
+        ray: RayWork | None,
+        grace: Callable[[], float] = lambda: SHORTEST_GRACE,
+        on_first_work: Callable[[], object] = lambda: None,
+    ) -> None:
         self.endings: list[Future[None]] = []
-        self._ray = ray
+        self.maps: list[Map] = []
+        self.checkpoints: set[str] = set()
+        self._ray, self._grace = ray, grace
+        self._on_first_work: Callable[[], object] | None = on_first_work
+        self._requests: dict[Shape, Request] = {}
         self._work: dict[int, Any] = {}
         self._waiters: list[Callable[[_Done], object]] = []
         self._stopped: str | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def track(self, work: T) -> T:
         if self._ray is None:
@@ -58,6 +110,7 @@ class Tracker:
                 strangers.append(one)
         with self._lock:
             self._work |= adopted
+        self._note_work()
         if self._stopped is not None:
             self.stop(self._stopped)
             raise RunCancelled(self._stopped)
@@ -75,8 +128,62 @@ class Tracker:
             work, self._work = list(self._work.values()), {}
             for wake in self._waiters:
                 wake(None)
-            if work and self._ray is not None:
-                self.endings.append(self._ray.end(work))
+            self._end(work)
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stopped is not None
+
+    def check(self) -> None:
+        if self._stopped is not None:
+            raise RunCancelled(self._stopped)
+
+    def end(self, work: Sequence[Any]) -> None:
+        """End a part of what is tracked."""
+        with self._lock:
+            self._end([one for one in work if self._work.pop(id(one), None) is not None])
+
+    def release(self, reference: Any) -> None:
+        """Ray keeps a result for as long as anything holds its reference."""
+        with self._lock:
+            self._work.pop(id(reference), None)
+
+    def add_map(self, fan_out: Map) -> None:
+        self.maps.append(fan_out)
+        self._note_work()
+
+    def submitter(self, function: Any) -> Callable[[Any], Any] | None:
+        return self._ray.submitter(function) if self._ray else None
+
+    def result(self, reference: Any) -> Future[Any]:
+        assert self._ray is not None
+        return self._ray.result(reference)
+
+    def nodes(self) -> Sequence[Mapping[str, float]]:
+        return self._ray.nodes() if self._ray else ()
+
+    def note_request(self, reference: object, task: str, shape: Shape) -> None:
+        """For each task that the run submits. One that asks for nothing always fits."""
+        if shape:
+            request = self._requests.setdefault(shape, Request(task, shape, 0))
+            request.task, request.newest = task, id(reference)
+
+    def request_of(self, newest: object) -> Request | None:
+        return next((r for r in list(self._requests.values()) if r.newest == id(newest)), None)
+
+    def open_requests(self) -> list[Request]:
+        """If the newest task of a shape has ended, that shape fits."""
+        return [one for one in list(self._requests.values()) if one.newest in self._work]
+
+    def _note_work(self) -> None:
+        with self._lock:
+            call, self._on_first_work = self._on_first_work, None
+        if call is not None:
+            call()
+
+    def _end(self, work: Sequence[Any]) -> None:
+        if work and self._ray is not None:
+            self.endings.append(self._ray.end(work, self._grace))
 
     def references(self, given: Any) -> list[Any]:
         """Track what is to be waited for. A generator is tracked as it goes, since it may raise."""
@@ -119,27 +226,29 @@ class Tracker:
                 yield self._take(references, inbox.get())
 
     @contextlib.contextmanager
-    def _watching(self, references: list[Any], wake: Callable[[_Done], object]) -> Iterator[None]:
-        assert self._ray is not None
+    def waking(self, wake: Callable[[_Done], object]) -> Iterator[None]:
+        """`wake` is called with `None` if the run stops."""
         with self._lock:
-            if self._stopped is not None:
-                raise RunCancelled(self._stopped)
+            self.check()
             self._waiters.append(wake)
         try:
-            for index, reference in enumerate(references):
-                self._ray.result(reference).add_done_callback(_with_position(index, wake))
             yield
         finally:
             with self._lock:
                 self._waiters.remove(wake)
 
+    @contextlib.contextmanager
+    def _watching(self, references: list[Any], wake: Callable[[_Done], object]) -> Iterator[None]:
+        with self.waking(wake):
+            for index, reference in enumerate(references):
+                self.result(reference).add_done_callback(_with_position(index, wake))
+            yield
+
     def _take(self, references: list[Any], done: _Done) -> tuple[int, Any]:
         if done is None or self._stopped is not None:
             raise RunCancelled(self._stopped)
         index, future = done
-        # Ray keeps a result for as long as anything holds its reference.
-        with self._lock:
-            self._work.pop(id(references[index]), None)
+        self.release(references[index])
         references[index] = None
         # Ray wraps it in an `Exception`, which a handler might catch.
         if waiting := waiting_in(getattr(future.exception(), "cause", None)):

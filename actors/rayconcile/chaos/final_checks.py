@@ -2,10 +2,12 @@
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 
 import psutil
 
+from rayconcile.api.maps import batches
 from rayconcile.backends.reaper import session_members
 from rayconcile.chaos.history import Rule, Violation
 from rayconcile.chaos.testbed import Testbed
@@ -28,6 +30,23 @@ def unconverged(testbed: Testbed) -> list[Violation]:
             yield from (f"{one['object']} fails: {one['error']}" for one in controller["failing"])
 
     return _lasting(testbed, "convergence", problems)
+
+
+def bad_checkpoints(testbed: Testbed) -> list[Violation]:
+    """A result that is there twice was stored by two runs that overlapped, or was computed anew."""
+    problems, counts = [], Counter[tuple[str, str]]()
+    owner = batches.OWNER_LABEL
+    for part in testbed.kube.list("v1/ConfigMap", label_selector=owner, all_namespaces=True):
+        meta = part["metadata"]
+        labels, [reference] = meta["labels"], meta["ownerReferences"]
+        title = f"the checkpoint {labels[batches.NAME_LABEL]} of {reference['name']}"
+        for key, text in (part.get("data") or {}).items():
+            entries = batches.unpack(key, text)
+            problems += [] if entries else [f"{title} has a damaged batch in {meta['name']}"]
+            counts.update((title, f"{labels} {entry}") for entry in entries)
+    repeats = Counter(title for (title, _), count in counts.items() if count > 1)
+    problems += [f"{title} holds {count} results twice" for title, count in repeats.items()]
+    return [Violation("checkpoint", time.monotonic(), problem) for problem in problems]
 
 
 def unfinalized(testbed: Testbed) -> list[Violation]:

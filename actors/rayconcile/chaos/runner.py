@@ -36,6 +36,7 @@ def run_chaos(
             history.violations.append(Violation("recovery", time.monotonic(), str(error)))
         on_stage("waiting for objects to converge")
         history.violations += final_checks.unconverged(testbed)
+        history.violations += final_checks.bad_checkpoints(testbed)
         on_stage("deleting the samples")
         history.violations += final_checks.unfinalized(testbed)
         on_stage("stopping the replicas")

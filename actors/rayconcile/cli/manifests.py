@@ -32,6 +32,7 @@ from rayconcile.deploy.manifests import (
 )
 from rayconcile.errors import ConfigError
 from rayconcile.kube.connection import is_loopback
+from rayconcile.validate.checkpoints import unpermitted_checkpoints
 
 _PART = click.Choice(PARTS)
 
@@ -138,7 +139,8 @@ def manifests(
         _warn("there is no fence to write, since the setting fence is not 'server'")
     if "webhooks" in only and not plan.has_webhooks:
         _warn("there are no webhooks to write, since the operator declares none")
-    for warning in lease_namespace_warnings(plan):
+    unpermitted = unpermitted_checkpoints(plan, loaded.modules) if "rbac" in parts else ()
+    for warning in (*lease_namespace_warnings(plan), *unpermitted):
         _warn(warning)
     if image or form != "yaml":
         _check_webhook_url(plan)

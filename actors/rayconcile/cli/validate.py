@@ -18,6 +18,7 @@ from rayconcile.deploy.installation import lease_namespace_warnings
 from rayconcile.errors import InvalidRegistrationError, RayconcileError
 from rayconcile.validate.behaviour import behaviour_faults
 from rayconcile.validate.captures import unpicklable
+from rayconcile.validate.checkpoints import unpermitted_checkpoints
 from rayconcile.validate.mistakes import annotation_warnings, unknown_kinds
 from rayconcile.validate.registration import registration_gaps
 from rayconcile.validate.signatures import name_of
@@ -36,6 +37,9 @@ def validate(target: str, config: Path | None, cluster: bool, **scope: Any) -> N
     else:
         warnings += [f"{gap} (ignored, since validate_registrations is off)" for gap in gaps]
     problems += _listed("its components break their promises:", behaviour_faults(plan))
+    problems += _listed(
+        "it lacks a permission:", list(unpermitted_checkpoints(plan, loaded.modules))
+    )
     for versions in (one for one in versioned_kinds(plan) if not one.is_declared):
         # Such an operator may have a CRD, and a conversion, that are written by hand.
         own = versions.storage.group in own_groups(plan)

@@ -32,7 +32,7 @@ from rayconcile.leader.issuer import Follower, Health, LeaderState
 from rayconcile.leader.shard_table import Layout
 from rayconcile.observe import tracing
 from rayconcile.observe.logs import authors_traceback
-from rayconcile.observe.snapshot import KindSnapshot, ObjectSnapshot
+from rayconcile.observe.snapshot import KindSnapshot, ObjectSnapshot, WorkSnapshot
 from rayconcile.queue.backoff import backoff
 from rayconcile.reconcile.ticket import DEPOSED
 from rayconcile.watch.cache import CacheRead, is_shown, read_cache
@@ -191,6 +191,11 @@ class Consumer:
 
     async def enqueue(self, controller: str, name: str, namespace: str | None = None) -> bool:
         return not self._draining and self.controllers[controller].enqueue_named(name, namespace)
+
+    async def report_work(self, controller: str, run_id: int, work: WorkSnapshot) -> None:
+        for job in self.controllers[controller].jobs.values():
+            if job.run.id == run_id:
+                job.work = work
 
     async def set_problem(self, source: str, problem: str | None) -> None:
         self.problems.pop(source, None)

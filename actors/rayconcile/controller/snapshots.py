@@ -149,9 +149,10 @@ def _lacking(controller: Controller) -> list[str]:
 
 
 def _runs(jobs: Mapping[Key, Job], now: float) -> list[RunningSnapshot]:
+    places = ((key, job, job.place or (None, None)) for key, job in jobs.items())
     return [
-        RunningSnapshot(str(key), now - job.since, *(job.place or (None, None)))
-        for key, job in jobs.items()
+        RunningSnapshot(str(key), now - job.since, node, pid, job.work)
+        for key, job, (node, pid) in places
     ]
 
 
@@ -197,4 +198,5 @@ def _with_runs(consumer: Observed, controller: Controller, member: Member) -> Ob
         )
     job, shown = controller.jobs.get(member.key), _object(consumer, controller, member)
     causes = job.causes if job else runs[0].causes if runs else [shown.last_run_reason]
-    return replace(shown, last_run_reason=", ".join(causes), runs=runs)
+    work = job.work if job else None
+    return replace(shown, last_run_reason=", ".join(causes), runs=runs, work=work)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from rayconcile.clock import Clock, now
-from rayconcile.model.quantities import Shape
+from rayconcile.model.quantities import Shape, fits
 
 _QUARANTINE = 30.0
 """How long to avoid a node where a worker could not start."""
@@ -29,7 +29,7 @@ class Node:
         return int(self.resources.get("CPU", 0))
 
     def fits(self, shape: Shape) -> int:
-        return min(int(self.resources.get(name, 0) / amount + 1e-9) for name, amount in shape)
+        return fits(shape, self.resources)
 
 
 class Nodes:

@@ -15,6 +15,7 @@ from rayconcile.api.tracking import RayWork
 from rayconcile.children.copies import Copies, Place
 from rayconcile.execute.lifespans import LifespanKeeper
 from rayconcile.kube.client import Client
+from rayconcile.observe.snapshot import WorkSnapshot
 from rayconcile.reconcile.lifecycle import Runner
 from rayconcile.reconcile.lifespan import CLOSE_WITHIN, Lifespan
 from rayconcile.reconcile.run import Outcome, Run
@@ -125,3 +126,6 @@ class _Home:
 
     async def enqueue(self, controller: str, name: str, namespace: str | None) -> bool:
         return bool(await self._runners.ask("enqueue", controller, name, namespace))
+
+    async def report_work(self, run_id: int, work: WorkSnapshot) -> None:
+        await self._runners.ask("report_work", self._controller, run_id, work)

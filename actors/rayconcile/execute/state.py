@@ -12,6 +12,7 @@ from rayconcile.execute.messages import ExitNotice
 from rayconcile.execute.signal import Signal
 from rayconcile.leader.grant import Authority, Term, Timing
 from rayconcile.model.quantities import Shape
+from rayconcile.observe.snapshot import WorkSnapshot
 from rayconcile.reconcile.run import Outcome, Run
 
 
@@ -34,6 +35,8 @@ class Job:
     place: tuple[str, int] | None = None
     """The node and process, once it has started."""
     cancelled: str | None = None
+    work: WorkSnapshot | None = None
+    """What the run last said of its Ray work."""
     abandoned: asyncio.Future[None] | None = None
     """Set if it got its outcome while its code still ran. It is done once that has ended."""
 

@@ -70,6 +70,11 @@ def shape_of(resources: object) -> Shape:
     return tuple(sorted(shape.items()))
 
 
+def fits(shape: Shape, resources: Mapping[str, float]) -> int:
+    """How many of that shape a node with these resources can hold."""
+    return min(int(resources.get(name, 0) / amount + 1e-9) for name, amount in shape)
+
+
 def describe(shape: Shape) -> str:
     return ", ".join(f"{name}={amount:.12g}" for name, amount in shape)
 

@@ -13,13 +13,16 @@ from rayconcile.observe.redaction import printable
 from rayconcile.observe.snapshot import (
     ControllerSnapshot,
     LeaderSnapshot,
+    MapSnapshot,
     ObjectSnapshot,
     ReplicaSnapshot,
     RunningSnapshot,
     RunSnapshot,
     WatchSnapshot,
+    WorkSnapshot,
 )
 
+_BAR_WIDTH = 16
 _RUNS_SHOWN = 20
 _NODE_DIGITS = 8
 
@@ -51,6 +54,7 @@ def replica_report(replica: ReplicaSnapshot) -> RenderableType:
         parts += _section(("OWNER", "STATE", "COUNT", "SHARDS"), _shards(replica.leader))
     parts += _section(("WATCH", "ROLE", "OBJECTS", "RELISTS", "HEALTH"), map(_watch, watches))
     parts += _runs("RUNNING", [(one.name, run) for one in controllers for run in one.running])
+    parts += _work([(run.object, run.work) for one in controllers for run in one.running])
     parts += _runs("ABANDONED", [(one.name, run) for one in controllers for run in one.abandoned])
     parts += _section(
         ("FAILING", "CONTROLLER", "NEXT RUN", "ERROR"),
@@ -113,7 +117,8 @@ def object_report(objects: Sequence[ObjectSnapshot]) -> RenderableType:
         title = Text.assemble(_text(obj.object, "bold"), _text(about))
         parts += [Text(), title, Padding(grid, (0, 2), expand=False)]
         runs = _section(("RAN", "BECAUSE", "OUTCOME", "CHANGES"), map(_past_run, obj.runs))
-        parts += (Padding(part, (0, 2), expand=False) for part in runs)
+        sections = (*_work([(obj.object, obj.work)]), *runs)
+        parts += (Padding(part, (0, 2), expand=False) for part in sections)
     return Group(*parts[1:])
 
 
@@ -172,6 +177,29 @@ def _runs(heading: str, runs: list[tuple[str, RunningSnapshot]]) -> Iterator[Ren
         ((run.object, name, _span(run.seconds), _where(run.node, run.pid)) for name, run in oldest),
         len(runs) - len(oldest),
     )
+
+
+def _work(runs: Sequence[tuple[str, WorkSnapshot | None]]) -> Iterator[RenderableType]:
+    maps = [(obj, one) for obj, work in runs if work for one in work.maps]
+    yield from _section(
+        ("MAP", "OBJECT", "PROGRESS", "DONE", "RUNNING", "WAITING", "FAILED"),
+        (
+            (one.name, obj, _bar(one), one.done, one.running, one.waiting, one.failed)
+            for obj, one in maps[:_RUNS_SHOWN]
+        ),
+        len(maps) - _RUNS_SHOWN,
+    )
+    lines = [(obj, _text(line, "yellow")) for obj, w in runs if w for line in w.unschedulable]
+    yield from _section(("UNSCHEDULABLE", "WHY"), lines[:_RUNS_SHOWN], len(lines) - _RUNS_SHOWN)
+
+
+def _bar(one: MapSnapshot) -> Text:
+    parts = ((one.done, "█", "green"), (one.failed, "▓", "red"), (one.running, "▒", "cyan"))
+    total, bar, counted = one.done + one.failed + one.running + one.waiting, Text(), 0
+    for count, mark, style in parts:
+        counted += count
+        bar.append(mark * (_BAR_WIDTH * counted // max(total, 1) - len(bar)), style)
+    return bar.append("░" * (_BAR_WIDTH - len(bar)), "dim")
 
 
 def _controller(one: ControllerSnapshot) -> Sequence[object]:

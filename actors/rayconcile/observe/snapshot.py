@@ -34,12 +34,33 @@ class Counters:
 
 
 @dataclass(frozen=True)
+class MapSnapshot:
+    """The entries of one `ctx.map`."""
+
+    name: str
+    done: int
+    running: int
+    waiting: int
+    failed: int
+
+
+@dataclass(frozen=True)
+class WorkSnapshot:
+    """A run's own Ray work."""
+
+    maps: list[MapSnapshot] = field(default_factory=list)
+    unschedulable: list[str] = field(default_factory=list)
+    """For each kind of task that no node can hold, what is missing."""
+
+
+@dataclass(frozen=True)
 class RunningSnapshot:
     object: str
     seconds: float
     node: str | None
     """`None` while it waits for a worker."""
     pid: int | None
+    work: WorkSnapshot | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +98,8 @@ class ObjectSnapshot:
     fights: list[str] = field(default_factory=list)
     runs: list[RunSnapshot] = field(default_factory=list)
     """The newest first, and only when this one object was asked for."""
+    work: WorkSnapshot | None = None
+    """Of the run that goes on, and also only then."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 from rayconcile.api.context.backend import Backend
 from rayconcile.api.context.buffer import Buffer, RecordedEvent
 from rayconcile.api.context.manifests import ApplyOptions
+from rayconcile.api.maps.batches import is_checkpoint
+from rayconcile.api.maps.checkpoint import Owner
 from rayconcile.api.plan import ControllerSpec, Plan
 from rayconcile.api.references import index_named
 from rayconcile.children.claims import hide_claims
@@ -22,6 +24,7 @@ from rayconcile.kube.kinds import Endpoint, Kind, Object, segment
 from rayconcile.kube.subresources import not_served, request_for
 from rayconcile.model.resource import InvalidObjectError, KindLike, kind_of, read_as
 from rayconcile.observe.logs import Subject
+from rayconcile.observe.snapshot import WorkSnapshot
 from rayconcile.reconcile.child_requests import ChildRequests
 from rayconcile.reconcile.events import post_events
 from rayconcile.reconcile.expiring import Expiring
@@ -41,6 +44,7 @@ class Home(Protocol):
     async def read_cache(self, read: CacheRead) -> list[bytes]: ...
     async def read_children(self, asked: Mapping[Place, Sequence[Written]]) -> Copies: ...
     async def enqueue(self, controller: str, name: str, namespace: str | None) -> bool: ...
+    async def report_work(self, run_id: int, work: WorkSnapshot) -> None: ...
 
 
 class Process(Protocol):
@@ -86,6 +90,11 @@ class LiveBackend(Backend):
     @property
     def dry_run(self) -> bool:
         return self._client.dry_run
+
+    def owner(self) -> Owner:
+        plan, primary = self._plan, self._primary
+        home = next(iter(plan.settings.named_namespaces), plan.lease_namespace("default"))
+        return Owner(primary.obj, primary.key.namespace or home, f"{plan.name}/{self._spec.name}")
 
     def check(self) -> None:
         self._writer.ticket.check()
@@ -207,7 +216,8 @@ class LiveBackend(Backend):
             return self._primary.keep(body, answer) if whole else answer
 
         answer = await (despite_conflicts(attempt) if itself and subresource else attempt())
-        self._note_patch(place, patch, before, answer, manager, subresource)
+        if not is_checkpoint(answer):
+            self._note_patch(place, patch, before, answer, manager, subresource)
         return self._plain(answer)
 
     def _note_patch(

@@ -42,6 +42,11 @@ def plain_purposes(spec: ControllerSpec) -> set[Purpose]:
     return {purpose for purpose, handlers in called.items() if any(map(is_plain, handlers))}
 
 
+async def _close_maps(context: Context) -> None:
+    for fan_out in context._tracker.maps:
+        await fan_out.close()
+
+
 class Handlers:
     """One controller's code in one process. A class is built once, at its first run."""
 
@@ -66,7 +71,14 @@ class Handlers:
 
     async def call(self, handler: Handler, obj: Any, context: Context, buffer: Buffer) -> Result:
         try:
-            returned = await self._call(handler, obj, context)
+            try:
+                returned = await self._call(handler, obj, context)
+            except BaseException as error:
+                if isinstance(error, Exception) or waiting_in(error):
+                    with contextlib.suppress(Exception):
+                        await _close_maps(context)
+                raise
+            await _close_maps(context)
         except BaseException as error:
             if (returned := waiting_in(error)) is None:
                 # A forgotten await usually surfaces as some other error, and is the cause.

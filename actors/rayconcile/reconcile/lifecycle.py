@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from rayconcile.api.context import Context
 from rayconcile.api.context.buffer import Buffer, RecordedEvent
 from rayconcile.api.plan import ControllerSpec, Handler, Plan
 from rayconcile.api.results import Requeue, Result, Waiting
-from rayconcile.api.tracking import RayWork, Tracker
+from rayconcile.api.tracking import SHORTEST_GRACE, RayWork, Tracker, current_tracker
 from rayconcile.children.claims import hide_claims
 from rayconcile.children.managers import Managers
 from rayconcile.errors import ApiError, RunCancelled
@@ -29,6 +30,7 @@ from rayconcile.reconcile.finalizers import Finalizers
 from rayconcile.reconcile.handlers import Handlers
 from rayconcile.reconcile.lifespan import Lifespan
 from rayconcile.reconcile.primary import Primary
+from rayconcile.reconcile.progress import report_progress
 from rayconcile.reconcile.run import Outcome, Run
 from rayconcile.reconcile.shared_reads import SharedReads
 from rayconcile.reconcile.ticket import Ticket
@@ -36,8 +38,8 @@ from rayconcile.reconcile.writer import Writer
 from rayconcile.watch.store import key_of, pack
 from rayconcile.watch.written import WriteLog
 
-_WORK_ENDS = 5.0
-"""The longest that tracked work holds its object after the run. Ray may not answer for minutes."""
+_WORK_ENDS = 4.0
+"""How long tracked work may hold its object after its grace. Ray may not answer for minutes."""
 _PRUNE_AGAIN = 1.0
 log = logging.getLogger("rayconcile")
 
@@ -66,8 +68,9 @@ class Runner:
 
     async def perform(self, run: Run, ticket: Ticket) -> Outcome:
         """Never raises. Call it in a task of its own, which the ticket may cancel."""
-        ticket.task, tracker = asyncio.current_task(), Tracker(self._ray_work)
+        ticket.task, tracker = asyncio.current_task(), self._tracker(run, ticket)
         ticket.on_stop = tracker.stop
+        current_tracker.set(tracker)
         try:
             lifecycle = _Lifecycle(self, run, ticket, tracker)
             if run.queued is None:
@@ -86,9 +89,22 @@ class Runner:
             if tracker.endings:
                 # So that the object's next run, or its finalizer, does not meet this one's work.
                 with contextlib.suppress(asyncio.CancelledError):
-                    await asyncio.wait(
-                        map(asyncio.wrap_future, tracker.endings), timeout=_WORK_ENDS
-                    )
+                    endings = map(asyncio.wrap_future, tracker.endings)
+                    await asyncio.wait(endings, timeout=self._grace(ticket) + _WORK_ENDS)
+
+    def _tracker(self, run: Run, ticket: Ticket) -> Tracker:
+        loop = asyncio.get_running_loop()
+
+        def report() -> None:
+            send = functools.partial(self.home.report_work, run.id)
+            asyncio.run_coroutine_threadsafe(report_progress(tracker, send), loop)
+
+        tracker = Tracker(self._ray_work, functools.partial(self._grace, ticket), report)
+        return tracker
+
+    def _grace(self, ticket: Ticket) -> float:
+        """Once the term is lost, another replica may already be doing the same work."""
+        return max(SHORTEST_GRACE, 0 if ticket.has_lost_term else self.plan.settings.cancel_grace)
 
 
 class _Lifecycle:

@@ -92,10 +92,14 @@ class Ticket:
             raise self.refuse(str(reason)) from None
         return self._permit()
 
+    @property
+    def has_lost_term(self) -> bool:
+        lost = self._overruled or self.stopped in (DEPOSED, LAPSED)
+        return lost or not self._authority.left(self.term)
+
     def parting_permit(self) -> Permit:
         """For the Events of a run that was stopped, and whose term goes on."""
-        lost = self._overruled or self.stopped in (DEPOSED, LAPSED) or self.abandoned
-        if lost or not self._authority.left(self.term):
+        if self.has_lost_term or self.abandoned:
             raise RunCancelled(self.stopped or DEPOSED)
         return self._permit()
 

@@ -1,7 +1,7 @@
 """Tracking under a `Recorder`: real Ray work if the test has some, or futures in its place."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -28,12 +28,18 @@ class RecordedWork:
         ray = _ray()
         return reference if ray is None or isinstance(reference, Future) else ray.result(reference)
 
-    def end(self, work: Sequence[Any]) -> Future[None]:
+    def submitter(self, function: Any) -> None:
+        """A map runs in threads."""
+
+    def nodes(self) -> Sequence[Mapping[str, float]]:
+        return ()
+
+    def end(self, work: Sequence[Any], grace: Callable[[], float]) -> Future[None]:
         for one in work:
             if isinstance(one, Future):
                 one.cancel()
         if (real := [one for one in work if not isinstance(one, Future)]) and (ray := _ray()):
-            return ray.end(real)
+            return ray.end(real, grace)
         ended = Future[None]()
         ended.set_result(None)
         return ended

@@ -10,6 +10,7 @@ from typing import Any
 from rayconcile.api.context.backend import Backend
 from rayconcile.api.context.buffer import Buffer, RecordedEvent, within_limit
 from rayconcile.api.context.manifests import ApplyOptions
+from rayconcile.api.maps.checkpoint import Owner
 from rayconcile.api.plan import ControllerSpec
 from rayconcile.api.references import index_named
 from rayconcile.children.claims import hide_claims
@@ -64,11 +65,15 @@ class RecordingBackend(Backend):
         self._owner, self._indexes = store.objects[primary], spec.indexes
         cluster = RecordedChildren(store, self._owner["metadata"]["uid"], spec.owns, self._delete)
         self.children = Children(cluster, managers, self._owner, buffer)
-        self._model = resource_in(spec.model)
+        self._model, self._controller = resource_in(spec.model), spec.name
 
     @property
     def dry_run(self) -> bool:
         return self._writes.dry_run
+
+    def owner(self) -> Owner:
+        namespace = self._owner["metadata"].get("namespace") or "default"
+        return Owner(self._owner, namespace, self._controller)
 
     def check(self) -> None:
         """A recorded run is never cancelled."""

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable
 
+from rayconcile.api.maps.batches import is_checkpoint
 from rayconcile.api.plan import ControllerSpec
 from rayconcile.api.references import at_path, reference_texts, several
 from rayconcile.api.watch import Watch
@@ -44,6 +45,9 @@ class SecondaryRoute:
         if change.first_list or not self._primaries.active:
             return
         if self._watch is not None and event not in self._watch.on:
+            return
+        # A run writes it every few seconds, and would otherwise cause its own next run.
+        if is_checkpoint(change.obj):
             return
         mark = change.last.key.uid if change.new is None else change.last.version
         reason = OtherObject(event, f"{change.obj['kind']} {change.last.key}", mark)

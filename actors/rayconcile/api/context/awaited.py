@@ -1,23 +1,38 @@
 """The context of an `async def` handler."""
 
 import builtins
-from collections.abc import AsyncIterator, Iterable
-from typing import Any, TypeAlias, TypeVar, overload
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from typing import Any, Protocol, TypeAlias, overload
 
 from pydantic import BaseModel
+from typing_extensions import TypeVar
 
 from rayconcile.api.context.backend import Backend
 from rayconcile.api.context.buffer import Awaited, Buffer, Unfinished
 from rayconcile.api.context.immediate import Immediate, State
 from rayconcile.api.context.manifests import ApplyOptions, manifest_of
+from rayconcile.api.maps.calls import calls_of, name_of
+from rayconcile.api.maps.checkpoint import Checkpoint
+from rayconcile.api.maps.fan_out import FanOut
 from rayconcile.api.references import index_value
 from rayconcile.api.tracking import in_order
+from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Object, segment
 from rayconcile.model.resource import KindLike, kind_of
 from rayconcile.model.wire import to_wire
 
 M = TypeVar("M", bound=BaseModel)
+K = TypeVar("K")
+V = TypeVar("V")
+Result = TypeVar("Result", default=Any)
 _List: TypeAlias = list[Any]
+
+
+class Remote(Protocol):
+    """A function with `@ray.remote`, or an actor's method."""
+
+    @property
+    def remote(self) -> Callable[..., Any]: ...
 
 
 class Cache:
@@ -249,6 +264,43 @@ class Context(Immediate[State]):
             return in_order([arrival async for arrival in tracker.arrivals(references)], one)
 
         return self._buffer.expect_await("results", call())
+
+    def map(
+        self,
+        function: Callable[[V], Result] | Remote,
+        items: Mapping[K, V],
+        *,
+        checkpoint: str | None = None,
+        retries: int = 0,
+        max_in_flight: int | None = None,
+    ) -> AsyncIterator[tuple[K, Result]]:
+        """Call `function(value)` for each entry, as Ray tasks. Gives `(key, result)` as they end.
+
+        With `checkpoint`, results are stored under that name, and a later run computes only the
+        entries that are new or have another value. If any entry still fails after its `retries`,
+        the others finish, and then `MapError` is raised. Use `async for`.
+        """
+        if not isinstance(items, Mapping):
+            raise TypeError(
+                f"ctx.map takes a dict, not a {type(items).__name__}; its keys name the results"
+            )
+        for option, number, least in (("retries", retries, 0), ("max_in_flight", max_in_flight, 1)):
+            if number is not None and not (isinstance(number, int) and number >= least):
+                raise ConfigError(f"{option} is {number!r}; give a whole number from {least} on")
+        tracker, store = self._tracker, None
+        calls = calls_of(function, tracker)
+        if checkpoint is not None:
+            store = Checkpoint(self, self._backend.owner(), checkpoint)
+            if checkpoint in tracker.checkpoints:
+                raise ConfigError(
+                    f"this run has used the checkpoint {checkpoint} already, and a second map "
+                    "would remove the first one's results; give each map a name of its own"
+                )
+            tracker.checkpoints.add(checkpoint)
+        name = checkpoint or name_of(function)
+        fan_out = FanOut(name, calls, items, store, retries or 0, max_in_flight)
+        tracker.add_map(fan_out)
+        return fan_out.results(tracker)
 
     def as_completed(self, refs: Any) -> AsyncIterator[Any]:
         """Track ObjectRefs, and give each result as it comes. Use `async for`."""

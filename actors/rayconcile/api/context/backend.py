@@ -7,6 +7,7 @@ from typing import Any
 
 from rayconcile.api.context.buffer import RecordedEvent
 from rayconcile.api.context.manifests import ApplyOptions
+from rayconcile.api.maps.checkpoint import Owner
 from rayconcile.kube.kinds import Kind, Object
 from rayconcile.model.resource import KindLike
 
@@ -17,6 +18,8 @@ class Backend(ABC):
     @property
     @abstractmethod
     def dry_run(self) -> bool: ...
+    @abstractmethod
+    def owner(self) -> Owner: ...
     @abstractmethod
     def check(self) -> None: ...
     @abstractmethod

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -18,7 +18,7 @@ from typing import (
 
 from pydantic import BaseModel
 
-from rayconcile.api.context.awaited import Cache, Context
+from rayconcile.api.context.awaited import Cache, Context, K, Remote, Result, V
 from rayconcile.api.context.buffer import Awaited
 from rayconcile.api.context.immediate import Immediate, State
 from rayconcile.api.tracking import in_order
@@ -124,6 +124,25 @@ class BlockingContext(Immediate[State], _Blocking[Context]):
         """Track ObjectRefs, and give their results in order. The first failure is raised."""
         arrivals = self._tracker.blocking_arrivals(self._tracker.references(refs))
         return in_order(arrivals, self._tracker.is_one(refs))
+
+    def map(
+        self,
+        function: Callable[[V], Result] | Remote,
+        items: Mapping[K, V],
+        *,
+        checkpoint: str | None = None,
+        retries: int = 0,
+        max_in_flight: int | None = None,
+    ) -> Iterator[tuple[K, Result]]:
+        """Call `function(value)` for each entry, and give `(key, result)` as they end."""
+        pairs = self._awaited.map(
+            function, items, checkpoint=checkpoint, retries=retries, max_in_flight=max_in_flight
+        )
+
+        async def step() -> Any:
+            return await anext(pairs, None)
+
+        return iter(lambda: asyncio.run_coroutine_threadsafe(step(), self._loop).result(), None)
 
     def as_completed(self, refs: Any) -> Iterator[Any]:
         """Track ObjectRefs, and give each result as it comes."""

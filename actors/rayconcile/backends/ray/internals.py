@@ -249,6 +249,21 @@ def before_each_task(change: Callable[[TaskCall], TaskCall]) -> None:
     functions._remote = changed
 
 
+def after_each_task(notice: Callable[[TaskCall, Any], None]) -> None:
+    """From now on, in this process. `notice` also gets what `.remote()` returns."""
+    from ray.remote_function import RemoteFunction
+
+    functions: Any = RemoteFunction
+    submit = functions._remote
+
+    def noticed(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        answer = submit(self, args, kwargs, **options)
+        notice(TaskCall(self, self._function_name, tuple(args or ()), options), answer)
+        return answer
+
+    functions._remote = noticed
+
+
 def after_each_actor_call(notice: Callable[[ActorCall], None]) -> None:
     """From now on, in this process."""
     from ray.actor import ActorHandle

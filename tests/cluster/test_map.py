@@ -1,0 +1,202 @@
+"""`ctx.map` on real Ray nodes and a real API server, through failures."""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rayconcile.api.maps import batches
+from rayconcile.leader.fence import fence_manifests
+from rayconcile.testing import ControlPlane, RayCluster, Replica, wait_for
+
+OPERATOR = Path(__file__).parents[1] / "operators/sweeps.py"
+LEASE = "coordination.k8s.io/v1/Lease"
+QUICK = {"lease_duration": 6, "renew_deadline": 4, "retry_period": 0.5}
+
+
+@pytest.fixture(scope="module")
+def control_plane():
+    with ControlPlane(controller_manager=True) as plane:
+        yield plane
+
+
+class Sweep:
+    def __init__(self, kube, folder):
+        self.kube, self.folder = kube, folder
+
+    def ask(self, **spec):
+        meta = {"name": "web-01", "labels": {"sweep": "yes"}}
+        data = {"spec": json.dumps({"folder": str(self.folder), **spec})}
+        self.kube.apply(
+            {"apiVersion": "v1", "kind": "Secret", "metadata": meta, "stringData": data}
+        )
+
+    def delete(self):
+        self.kube.delete("v1/Secret", "web-01")
+
+    def lines(self, what):
+        file = self.folder / what
+        return file.read_text().splitlines() if file.exists() else []
+
+    def wait(self, what, count=1):
+        wait_for(lambda: len(self.lines(what)) >= count, 120)
+        return self.lines(what)[count - 1]
+
+    def parts(self):
+        return self.kube.list("v1/ConfigMap", label_selector=batches.OWNER_LABEL)
+
+
+def status(replica, *words):
+    command = [sys.executable, "-m", "rayconcile", "status", "--url", replica.url, *words]
+    return " ".join(subprocess.check_output(command, text=True).split())
+
+
+def squares(line):
+    return sorted(result["square"] for _, result in json.loads(line))
+
+
+def test_a_checkpoint_causes_no_run_is_not_pruned_and_goes_with_its_owner(
+    kube, run_operator, tmp_path
+):
+    sweep = Sweep(kube, tmp_path)
+    wait_for(lambda: kube.get("v1/ConfigMap", "kube-root-ca.crt"))
+    replica = run_operator(OPERATOR, runtime="local")
+    sweep.ask(entries=30, seconds=0.02)
+    assert squares(sweep.wait("results")) == [n * n for n in range(30)]
+    stored = sweep.parts()
+
+    # It follows the checkpoint's own events on that watch.
+    kube.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "other"}})
+    assert squares(sweep.wait("results", 2)) == [n * n for n in range(30)]
+    [shown] = json.loads(status(replica, "web-01", "--json"))["objects"]
+    assert "/other" in shown["last_run_reason"] and "checkpoint" not in shown["last_run_reason"]
+    assert len(sweep.lines("runs")) == 2 and sweep.parts() == stored
+
+    sweep.ask(entries=32)
+    assert len(squares(sweep.wait("results", 3))) == 32
+    assert sorted(sweep.lines("started")[30:]) == ["30", "31"]
+    sweep.delete()
+    wait_for(lambda: not sweep.parts())
+
+
+def test_a_missing_permission_gives_the_line_to_add(control_plane, kube, namespace, tmp_path):
+    reads = {"apiGroups": [""], "resources": ["*"], "verbs": ["get", "list", "watch"]}
+    head = {"apiVersion": "rbac.authorization.k8s.io/v1", "metadata": {"name": "reader"}}
+    kube.create({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": head["metadata"]})
+    kube.create(head | {"kind": "Role", "rules": [reads]})
+    subject = {"kind": "ServiceAccount", "name": "reader", "namespace": namespace}
+    binding = {"roleRef": {"kind": "Role", "name": "reader"}, "subjects": [subject]}
+    kube.create(head | {"kind": "RoleBinding", **binding})
+    account = control_plane.kubeconfig_for(token=control_plane.token_for("reader", namespace))
+    sweep = Sweep(kube, tmp_path)
+    sweep.ask(entries=3)
+    settings = {"runtime": "local", "leader_election": "none"}
+    with Replica(OPERATOR, account, namespace=namespace, **settings) as replica:
+        wait_for(lambda: f"add {batches.PERMISSION}" in replica.logs())
+    assert not sweep.lines("results")
+
+
+class TestOnRay:
+    @pytest.fixture(scope="class")
+    def replica(self, control_plane, module_namespace, ray_cluster):
+        options = {"ray": ray_cluster, "namespace": module_namespace, "cancel_grace": 6, **QUICK}
+        with Replica(OPERATOR, control_plane.kubeconfig, **options) as replica:
+            yield replica.wait_ready()
+
+    @pytest.fixture
+    def sweep(self, replica, module_kube, tmp_path):
+        yield Sweep(module_kube, tmp_path)
+        module_kube.delete("v1/Secret", "web-01")
+        print(replica.logs())
+
+    def test_status_shows_a_bar_and_the_error_names_the_keys(self, replica, sweep):
+        sweep.ask(entries=40, seconds=0.4, failing=[1])
+        row = r"trials \S+/web-01 █+▓?▒+░+ \d+ 4 \d+ 1"
+        for words in ([], ["web-01"]):
+            wait_for(lambda words=words: re.search(row, status(replica, *words)), 60)
+        failure = "1 of 40 entries of trials failed: 'web-01' with ValueError: the loss diverged"
+        wait_for(lambda: failure in replica.logs(), 60)
+        sweep.wait("started", 43)
+        assert [n for n, times in Counter(sweep.lines("started")).items() if times > 1] == ["1"]
+
+    def test_a_task_that_no_node_can_hold_names_the_resource(self, replica, sweep):
+        sweep.ask(entries=3, needs={"num_cpus": 1, "num_gpus": 1})
+        why = "the task train waits: no Ray node has GPU=1"
+        wait_for(lambda: f"{'░' * 16} 0 0 3 0 UNSCHEDULABLE" in status(replica))
+        assert why in status(replica) and why in replica.logs()
+
+    def test_a_cancelled_task_has_the_grace_to_save_its_state(self, sweep):
+        sweep.ask(entries=1, naps=6000, saving=2.5)
+        sweep.wait("started")
+        sweep.delete()
+        sweep.wait("saved")
+
+    @pytest.mark.parametrize(("naps", "interrupted"), [(1, []), (6000, ["0"])])
+    def test_after_a_lost_lease_it_has_one_second_and_one_long_sleep_is_never_interrupted(
+        self, sweep, naps, interrupted
+    ):
+        wait_for(lambda: sweep.kube.get(LEASE, "sweeps")["spec"]["holderIdentity"] != "thief")
+        sweep.ask(entries=1, naps=naps, saving=4)
+        sweep.wait("started")
+        sweep.kube.patch(LEASE, "sweeps", {"spec": {"holderIdentity": "thief"}})
+        wait_for(lambda: not psutil.pid_exists(int(sweep.lines("pids")[0])))
+        assert sweep.lines("interrupted") == interrupted and not sweep.lines("saved")
+
+
+def test_a_sweep_survives_a_killed_node_a_killed_leader_and_a_frozen_leader(
+    control_plane, kube, namespace, tmp_path
+):
+    count, sweep = 2000, Sweep(kube, tmp_path)
+    kube.apply(fence_manifests("sweeps", namespace))
+    with contextlib.ExitStack() as cleanup:
+        ray = cleanup.enter_context(RayCluster(2))
+        _, doomed = ray.add_node(1), ray.add_node(1)
+
+        def start():
+            options = {"ray": ray, "namespace": namespace, "fence": "server", **QUICK}
+            replica = Replica(OPERATOR, control_plane.kubeconfig, **options)
+            cleanup.callback(replica.kill)
+            cleanup.callback(lambda: print(replica.logs()))
+            return replica.wait_ready()
+
+        first = start()
+        wait_for(lambda: first.status()["leader"]["leading"])
+        standbys = [start(), start()]
+        sweep.ask(entries=count, seconds=0.01)
+        sweep.wait("started", 400)
+        doomed.kill()
+        sweep.wait("started", 900)
+        first.kill()
+        sweep.wait("started", 1400)
+        [second] = [one for one in standbys if one.status()["leader"]["leading"]]
+        second.freeze()
+        frozen_in = int(sweep.lines("runs")[-1])
+        wait_for(lambda: int(sweep.lines("runs")[-1]) > frozen_in, 120)
+        second.thaw()
+        results = sweep.wait("results")
+        wait_for(lambda: not second.status()["leader"]["leading"])
+        audit = control_plane.audit()
+
+    assert squares(results) == [n * n for n in range(count)]
+    repeated = sum(times > 1 for times in Counter(sweep.lines("started")).values())
+    print(f"{repeated} of {count} entries ran twice")
+    assert repeated <= count * 0.05
+    stored = [batches.unpack(*item) for part in sweep.parts() for item in part["data"].items()]
+    assert sum(map(len, stored)) == count
+    assert len({result["term"] for batch in stored for result in batch.values()}) == 3
+    # Each write of a checkpoint was answered before any write of a later term arrived.
+    terms = [
+        int(event["userAgent"].partition("term=")[2])
+        for event in audit
+        if event.get("objectRef", {}).get("namespace") == namespace
+        and event["objectRef"].get("name", "").startswith("checkpoint-")
+        and event["verb"] in ("create", "patch")
+        and event["responseStatus"]["code"] < 300
+    ]
+    assert terms == sorted(terms) and len(set(terms)) == 3
