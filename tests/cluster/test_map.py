@@ -2,7 +2,8 @@
 
 import contextlib
 import json
-import re
+import os
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -54,7 +55,9 @@ class Sweep:
 
 def status(replica, *words):
     command = [sys.executable, "-m", "rayconcile", "status", "--url", replica.url, *words]
-    return " ".join(subprocess.check_output(command, text=True).split())
+    return " ".join(
+        subprocess.check_output(command, text=True, env=os.environ | {"COLUMNS": "200"}).split()
+    )
 
 
 def squares(line):
@@ -75,7 +78,7 @@ def test_a_checkpoint_causes_no_run_is_not_pruned_and_goes_with_its_owner(
     kube.create({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "other"}})
     assert squares(sweep.wait("results", 2)) == [n * n for n in range(30)]
     [shown] = json.loads(status(replica, "web-01", "--json"))["objects"]
-    assert "/other" in shown["last_run_reason"] and "checkpoint" not in shown["last_run_reason"]
+    assert shown["last_run_reason"] == f"create of ConfigMap {kube.namespace}/other"
     assert len(sweep.lines("runs")) == 2 and sweep.parts() == stored
 
     sweep.ask(entries=32)
@@ -116,10 +119,11 @@ class TestOnRay:
         print(replica.logs())
 
     def test_status_shows_a_bar_and_the_error_names_the_keys(self, replica, sweep):
-        sweep.ask(entries=40, seconds=0.4, failing=[1])
-        row = r"trials \S+/web-01 █+▓?▒+░+ \d+ 4 \d+ 1"
-        for words in ([], ["web-01"]):
-            wait_for(lambda words=words: re.search(row, status(replica, *words)), 60)
+        sweep.ask(entries=40, held_from=20, failing=[1])
+        row = f"trials {sweep.kube.namespace}/web-01 ███████▓▒░░░░░░░ 19 4 16 1"
+        wait_for(lambda: row in status(replica), 60)
+        assert row in status(replica, "web-01")
+        (sweep.folder / "go").touch()
         failure = "1 of 40 entries of trials failed: 'web-01' with ValueError: the loss diverged"
         wait_for(lambda: failure in replica.logs(), 60)
         sweep.wait("started", 43)
@@ -136,6 +140,12 @@ class TestOnRay:
         sweep.wait("started")
         sweep.delete()
         sweep.wait("saved")
+
+    def test_one_that_goes_on_is_killed_after_the_grace(self, sweep):
+        sweep.ask(entries=1, naps=6000, saving=600)
+        sweep.wait("started")
+        sweep.delete()
+        wait_for(lambda: not psutil.pid_exists(int(sweep.lines("pids")[0])))
 
     @pytest.mark.parametrize(("naps", "interrupted"), [(1, []), (6000, ["0"])])
     def test_after_a_lost_lease_it_has_one_second_and_one_long_sleep_is_never_interrupted(
@@ -163,22 +173,31 @@ def test_a_sweep_survives_a_killed_node_a_killed_leader_and_a_frozen_leader(
             replica = Replica(OPERATOR, control_plane.kubeconfig, **options)
             cleanup.callback(replica.kill)
             cleanup.callback(lambda: print(replica.logs()))
-            return replica.wait_ready()
+            return replica
 
-        first = start()
-        wait_for(lambda: first.status()["leader"]["leading"])
-        standbys = [start(), start()]
-        sweep.ask(entries=count, seconds=0.01)
+        replicas = [replica.wait_ready() for replica in [start(), start(), start()]]
+        [first] = wait_for(lambda: [one for one in replicas if one.status()["leader"]["leading"]])
+        standbys = [one for one in replicas if one is not first]
+        # The last entries wait, so that the sweep cannot end before its faults.
+        sweep.ask(entries=count, seconds=0.01, held_from=1900)
         sweep.wait("started", 400)
         doomed.kill()
         sweep.wait("started", 900)
         first.kill()
-        sweep.wait("started", 1400)
+        wait_for(lambda: sweep.lines("runs")[-1] != "1", 120)
         [second] = [one for one in standbys if one.status()["leader"]["leading"]]
-        second.freeze()
+        seen = second.status()
+        [kind] = seen["kinds"]
+        [run] = kind["controllers"][0]["running"]
+        frozen = (second.pid, seen["leader"]["pid"], kind["pid"], run["pid"])
+        sweep.wait("started", 1400)
+        for pid in frozen:
+            os.kill(pid, signal.SIGSTOP)
         frozen_in = int(sweep.lines("runs")[-1])
-        wait_for(lambda: int(sweep.lines("runs")[-1]) > frozen_in, 120)
-        second.thaw()
+        wait_for(lambda: int(sweep.lines("runs")[-1]) > frozen_in, 60)
+        for pid in frozen:
+            os.kill(pid, signal.SIGCONT)
+        (tmp_path / "go").touch()
         results = sweep.wait("results")
         wait_for(lambda: not second.status()["leader"]["leading"])
         audit = control_plane.audit()

@@ -87,8 +87,13 @@ def test_a_delete_ends_every_kind_of_work_and_the_pool_stays_warm(scene):
     scene.wait("actor", "child", "stubborn")
     scene.delete()
     scene.wait("child-ended", "run-ended")
-    wait_for(lambda: are_dead(scene.pids("actor") + scene.pids("stubborn")))
-    wait_for(scene.group_is_removed)
+    wait_for(lambda: are_dead(scene.pids("actor")))
+    # What is left of its grace ends with the term.
+    assert not are_dead(scene.pids("stubborn"))
+    theft = {"holderIdentity": "thief", "leaseDurationSeconds": 1}
+    scene.kube.patch(LEASE, "raywork", {"spec": theft})
+    wait_for(lambda: are_dead(scene.pids("stubborn")))
+    wait_for(scene.group_is_removed, 60)
     assert psutil.pid_exists(scene.pids("run")[0])
 
 

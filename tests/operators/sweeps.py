@@ -22,6 +22,8 @@ def note(folder, what, line):
 def trial(spec, term, number):
     note(spec["folder"], "started", number)
     time.sleep(spec.get("seconds", 0))
+    while number >= spec.get("held_from", number + 1) and not Path(spec["folder"], "go").exists():
+        time.sleep(0.05)
     if number in spec.get("failing", ()):
         raise ValueError("the loss diverged")
     return {"square": number * number, "term": term}
@@ -54,5 +56,5 @@ async def sweep(obj, ctx):
     if "needs" in spec:
         function = ray.remote(name="train", **spec["needs"])(lambda number: number)
     items = {f"web-{number:02}": number for number in range(spec["entries"])}
-    pairs = [pair async for pair in ctx.map(function, items, checkpoint="trials", retries=1)]
+    pairs = [pair async for pair in ctx.map(function, items, checkpoint="trials")]
     note(spec["folder"], "results", json.dumps(pairs))
