@@ -11,6 +11,7 @@ import psutil
 
 from benchmarks import admission, cache, children, handover, local, memory, shards, sharing, speed
 from benchmarks.cancellation import cancellation
+from benchmarks.fan_out import fan_out, fan_out_growth
 from benchmarks.namespaces import namespace_cpu, namespace_memory
 from benchmarks.results import Results
 from benchmarks.testbed import CORES, NAMES, Testbed
@@ -29,11 +30,12 @@ _SPEED = (speed.throughput, speed.heavy, speed.latency, speed.startup, children.
 _LOAD = (speed.waiting, speed.stragglers, speed.nodes, handover.handover)
 _MEMORY = (memory.growth, memory.million, memory.relists, memory.endurance)
 _SHARING = (sharing.kinds, sharing.crashes, sharing.turns)
-_FEATURES = (cache.cache, cancellation, admission.admission, namespace_cpu, namespace_memory)
+_FEATURES = (cache.cache, admission.admission, namespace_cpu, namespace_memory)
+_RAY_WORK = (fan_out, fan_out_growth, cancellation)
 _SEEING = (children.plan, tracing)
 _LOCAL = (local.local, local.local_latency, local.plain_handlers, local.reload)
 _SHARDS = (shards.shard_speed, shards.shard_memory, shards.shard_failover)
-_ALL = (*_SPEED, *_LOAD, *_MEMORY, *_SHARING, *_FEATURES, *_SEEING, *_LOCAL, *_SHARDS)
+_ALL = (*_SPEED, *_LOAD, *_MEMORY, *_SHARING, *_FEATURES, *_RAY_WORK, *_SEEING, *_LOCAL, *_SHARDS)
 BENCHMARKS = {one.__name__: one for one in _ALL}
 
 

@@ -32,7 +32,7 @@ def children(testbed: Testbed, results: Results) -> None:
     count = testbed.scaled(2000)
     for who in testbed.turns("rayconcile", _KOPF):
         namespace, name = testbed.namespace([{}] * count), testbed.new_round()
-        before = _requests(testbed)
+        before = requests_so_far(testbed)
         with (
             testbed.observe(namespace) as observer,
             _start(testbed, who, namespace, name) as (_, runs),
@@ -109,14 +109,14 @@ def _span(runs: Path, count: int) -> tuple[float, float]:
     return min(times[::2]), sorted(times[1::2])[count - 1]
 
 
-def _requests(testbed: Testbed) -> float:
+def requests_so_far(testbed: Testbed) -> float:
     """For parents and children, by the API server's own count. Lists and watches are left out."""
     return sum(map(float, _COUNTER.findall(testbed.plane.metrics())))
 
 
 def _when_quiet(testbed: Testbed) -> float:
     last = -1.0
-    while (now := _requests(testbed)) != last:
+    while (now := requests_so_far(testbed)) != last:
         last = now
         time.sleep(0.5)
     return now

@@ -1,11 +1,10 @@
 """The local runtime beside kopf's event handler: both are one process."""
 
-import contextlib
 import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from benchmarks.results import Results
@@ -27,7 +26,7 @@ def local(testbed: Testbed, results: Results) -> None:
     # Neither contender leaves anything but `status.seen`, so they can share the objects.
     namespace = testbed.namespace([{}] * count)
     for who in testbed.turns(OURS, KOPF):
-        with testbed.observe(namespace) as observer, _start(testbed, who, namespace) as running:
+        with testbed.observe(namespace) as observer, testbed.start(who, namespace) as running:
             times = observer.wait(f"{running.round}:0", count)
             results.add(CPU, who, running.cpu() / count * 1000)
             results.add(MEMORY, who, running.memory())
@@ -43,7 +42,7 @@ def local_latency(testbed: Testbed, results: Results) -> None:
     """The local runtime: one object, changed while all is idle"""
     for who in testbed.turns(OURS, KOPF):
         namespace, delays = testbed.namespace([{}]), []
-        with testbed.observe(namespace) as observer, _start(testbed, who, namespace) as running:
+        with testbed.observe(namespace) as observer, testbed.start(who, namespace) as running:
             (first,) = observer.wait(f"{running.round}:0")
             results.add(FIRST_OF_ONE, who, first - running.launched_at)
             for value in range(1, 61):
@@ -102,17 +101,6 @@ def reload(testbed: Testbed, results: Results) -> None:
                 results.add(RELOAD, OURS, observer.wait(f"edit{number}:0")[0] - began)
     results.show(RELOAD)
     results.target("the slowest, in seconds", max(results.samples[RELOAD][OURS]), most=2)
-
-
-@contextlib.contextmanager
-def _start(testbed: Testbed, who: str, namespace: str) -> Iterator[Contender]:
-    if who == KOPF:
-        with testbed.start(who, namespace) as running:
-            yield running
-        return
-    name, launched_at = testbed.new_round(), time.time()
-    with _replica(testbed, CONTENDERS / "on_rayconcile.py", namespace, name) as replica:
-        yield Contender(name, launched_at, [replica.pid], replica)
 
 
 def _replica(testbed: Testbed, file: Path, namespace: str, name: str, *flags: str) -> Replica:

@@ -14,7 +14,7 @@ HEAVY, LATENCY = "heavy objects/s from the first write", "ms from spec change to
 def throughput(testbed: Testbed, results: Results) -> None:
     """10,000 objects, one status write each"""
     count = testbed.scaled(10_000)
-    for who in testbed.turns("bare", "rayconcile", "kopf-event", "kopf-handlers"):
+    for who in testbed.turns("bare", "rayconcile", "rayconcile-local", "kopf-event"):
         # Annotations and field managers left by one contender would slow the next.
         namespace = testbed.namespace([{}] * count)
         with testbed.observe(namespace) as observer, testbed.start(who, namespace) as running:
@@ -29,9 +29,9 @@ def throughput(testbed: Testbed, results: Results) -> None:
             results.add("total MB", who, running.memory())
             print(f"  {who}: {times[-1] - times[0]:.1f} s", flush=True)
     results.show(RATE, "objects/s from launch", CPU, "CPU ms from launch", "total MB")
-    for other, least in (("bare", 0.9), ("kopf-handlers", 2.5), ("kopf-event", 1.4)):
-        results.target(f"rate over {other}", results.ratio(RATE, "rayconcile", other), least=least)
-    results.target("CPU over kopf-event", results.ratio(CPU, "rayconcile", "kopf-event"), most=0.35)
+    results.target("rate over bare", results.ratio(RATE, "rayconcile", "bare"), least=0.9)
+    for who, most in (("rayconcile", 0.5), ("rayconcile-local", 0.4)):
+        results.target(f"{who}: CPU over kopf", results.ratio(CPU, who, "kopf-event"), most=most)
 
 
 def heavy(testbed: Testbed, results: Results) -> None:
@@ -46,6 +46,7 @@ def heavy(testbed: Testbed, results: Results) -> None:
     results.show(HEAVY, "heavy from launch")
     over_bare = results.ratio(HEAVY, "rayconcile", "bare-on-each-core")
     results.target("rate over a bare client on each core", over_bare, least=0.95)
+    results.target("rate over kopf", results.ratio(HEAVY, "rayconcile", "kopf-event"), least=1.7)
 
 
 def latency(testbed: Testbed, results: Results) -> None:

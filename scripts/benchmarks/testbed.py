@@ -157,9 +157,10 @@ class Testbed:
         """`contender` is one of `NAMES`, and `prefix` goes before the name of its file."""
         if contender.startswith("rayconcile"):
             options = {"executor": "inline"} if contender.endswith("inline") else {}
-            file, own = f"{prefix}on_rayconcile.py", contender.endswith("embedded")
-            ray = None if own else self.ray
-            with self.rayconcile(namespace, options, file=file, env=env, ray=ray) as running:
+            file, local = f"{prefix}on_rayconcile.py", contender.endswith("local")
+            ray = None if local or contender.endswith("embedded") else self.ray
+            place: dict[str, Any] = {"ray": ray, "runtime": "local" if local else "ray"}
+            with self.rayconcile(namespace, options, file=file, env=env, **place) as running:
                 yield running
             return
         name, launched_at = self.new_round(), time.time()
