@@ -84,13 +84,13 @@ class Tracker:
         self,
         ray: RayWork | None,
         grace: Callable[[], float] = lambda: SHORTEST_GRACE,
-        on_first_work: Callable[[], object] = lambda: None,
+        on_first_work: Callable[["Tracker"], object] | None = None,
     ) -> None:
         self.endings: list[Future[None]] = []
         self.maps: list[Map] = []
         self.checkpoints: set[str] = set()
         self._ray, self._grace = ray, grace
-        self._on_first_work: Callable[[], object] | None = on_first_work
+        self._on_first_work = on_first_work
         self._requests: dict[Shape, Request] = {}
         self._work: dict[int, Any] = {}
         self._waiters: list[Callable[[_Done], object]] = []
@@ -179,7 +179,7 @@ class Tracker:
         with self._lock:
             call, self._on_first_work = self._on_first_work, None
         if call is not None:
-            call()
+            call(self)
 
     def _end(self, work: Sequence[Any]) -> None:
         if work and self._ray is not None:

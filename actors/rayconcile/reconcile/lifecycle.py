@@ -68,8 +68,9 @@ class Runner:
 
     async def perform(self, run: Run, ticket: Ticket) -> Outcome:
         """Never raises. Call it in a task of its own, which the ticket may cancel."""
-        ticket.task, tracker = asyncio.current_task(), self._tracker(run, ticket)
-        ticket.on_stop = tracker.stop
+        report = functools.partial(self._report, asyncio.get_running_loop(), run.id)
+        tracker = Tracker(self._ray_work, functools.partial(self._grace, ticket), report)
+        ticket.task, ticket.on_stop = asyncio.current_task(), tracker.stop
         current_tracker.set(tracker)
         try:
             lifecycle = _Lifecycle(self, run, ticket, tracker)
@@ -86,21 +87,17 @@ class Runner:
             # Tasks and threads that the handler left behind write nothing more.
             ticket.task = None
             ticket.stop("the run has ended")
+            # The two refer to each other, and would wait for the collector.
+            ticket.on_stop = None
             if tracker.endings:
                 # So that the object's next run, or its finalizer, does not meet this one's work.
                 with contextlib.suppress(asyncio.CancelledError):
                     endings = map(asyncio.wrap_future, tracker.endings)
                     await asyncio.wait(endings, timeout=self._grace(ticket) + _WORK_ENDS)
 
-    def _tracker(self, run: Run, ticket: Ticket) -> Tracker:
-        loop = asyncio.get_running_loop()
-
-        def report() -> None:
-            send = functools.partial(self.home.report_work, run.id)
-            asyncio.run_coroutine_threadsafe(report_progress(tracker, send), loop)
-
-        tracker = Tracker(self._ray_work, functools.partial(self._grace, ticket), report)
-        return tracker
+    def _report(self, loop: asyncio.AbstractEventLoop, run_id: int, tracker: Tracker) -> None:
+        send = functools.partial(self.home.report_work, run_id)
+        asyncio.run_coroutine_threadsafe(report_progress(tracker, send), loop)
 
     def _grace(self, ticket: Ticket) -> float:
         """Once the term is lost, another replica may already be doing the same work."""
