@@ -8,11 +8,13 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from rayconcile.api.maps import batches
+from rayconcile.chaos.final_checks import bad_checkpoints
 from rayconcile.leader.fence import fence_manifests
 from rayconcile.testing import ControlPlane, RayCluster, Replica, wait_for
 
@@ -86,6 +88,27 @@ def test_a_checkpoint_causes_no_run_is_not_pruned_and_goes_with_its_owner(
     assert sorted(sweep.lines("started")[30:]) == ["30", "31"]
     sweep.delete()
     wait_for(lambda: not sweep.parts())
+
+
+def test_chaos_finds_a_damaged_batch_and_a_result_that_is_stored_twice(
+    kube, run_operator, tmp_path
+):
+    def problems():
+        return [found.detail for found in bad_checkpoints(SimpleNamespace(kube=kube))]
+
+    sweep = Sweep(kube, tmp_path)
+    run_operator(OPERATOR, runtime="local")
+    sweep.ask(entries=3)
+    sweep.wait("results")
+    assert problems() == []
+    [part] = sweep.parts()
+    name, entry = part["metadata"]["name"], next(iter(batches.unpack(*part["data"].popitem())))
+    data = dict([batches.pack({entry: "1"}), ("edited", "{}")])
+    kube.patch("v1/ConfigMap", name, {"data": data})
+    assert problems() == [
+        f"the checkpoint trials of web-01 has a damaged batch in {name}",
+        "the checkpoint trials of web-01 holds 1 results twice",
+    ]
 
 
 def test_a_missing_permission_gives_the_line_to_add(control_plane, kube, namespace, tmp_path):
