@@ -130,7 +130,8 @@ def test_a_missing_permission_gives_the_line_to_add(control_plane, kube, namespa
 
 class TestOnRay:
     @pytest.fixture(scope="class")
-    def replica(self, control_plane, module_namespace, ray_cluster):
+    @classmethod
+    def replica(cls, control_plane, module_namespace, ray_cluster):
         options = {"ray": ray_cluster, "namespace": module_namespace, "cancel_grace": 6, **QUICK}
         with Replica(OPERATOR, control_plane.kubeconfig, **options) as replica:
             yield replica.wait_ready()

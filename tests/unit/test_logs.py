@@ -9,7 +9,7 @@ from rich.console import Console
 
 from rayconcile.observe.logs import LogStyle, Subject, subject
 from rayconcile.observe.report import object_report
-from rayconcile.observe.snapshot import ObjectSnapshot, RunSnapshot
+from rayconcile.observe.snapshot import MapSnapshot, ObjectSnapshot, RunSnapshot, WorkSnapshot
 from rayconcile.testing import Recorder
 
 HOSTILE = "bad\n12:00:00 ERROR   forged\r\x1b[2J\x85\u2028\u202e\ud800"
@@ -96,5 +96,6 @@ def test_the_status_command_prints_no_control_character(capsys):
     fields = dict.fromkeys(ObjectSnapshot.__annotations__, HOSTILE)
     run = RunSnapshot(1, 1, [HOSTILE], HOSTILE, HOSTILE, [])
     fields |= {"failures": 1, "next_run_in": 1, "fights": [HOSTILE], "runs": [run]}
+    fields["work"] = WorkSnapshot([MapSnapshot(HOSTILE, 1, 1, 1, 1)], [HOSTILE])
     Console().print(object_report([ObjectSnapshot(**fields)]))
     assert all(line.isprintable() for line in capsys.readouterr().out.split("\n"))
