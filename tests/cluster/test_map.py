@@ -90,6 +90,29 @@ def test_a_checkpoint_causes_no_run_is_not_pruned_and_goes_with_its_owner(
     wait_for(lambda: not sweep.parts())
 
 
+@pytest.mark.parametrize("runtime", ["local", "ray"])
+def test_a_plan_reads_the_reconcilers_checkpoint_and_a_finalizer_does_not(
+    runtime, control_plane, kube, ray_cluster
+):
+    file, kind = OPERATOR.with_name("hosts.py"), "rbac.authorization.k8s.io/v1/ClusterRole"
+    options = {"runtime": runtime, "ray": ray_cluster if runtime == "ray" else None}
+    with Replica(file, control_plane.kubeconfig, lease_namespace=kube.namespace, **options) as one:
+        head = {"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole"}
+        kube.create({**head, "metadata": {"name": "web-01", "labels": {"hosts": "yes"}}})
+        wait_for(lambda: "install gave install" in one.logs(), 60)
+        assert len(kube.list("v1/ConfigMap", label_selector=batches.OWNER_LABEL)) == 1
+
+        env = {"KUBECONFIG": str(control_plane.kubeconfig), "RAYCONCILE_RUNTIME": "local"}
+        command = [sys.executable, "-m", "rayconcile", "plan", str(file)]
+        plan = subprocess.run(command, env=os.environ | env, text=True, capture_output=True)
+        assert plan.returncode == 0 and "at work" not in plan.stdout + plan.stderr
+
+        kube.delete(kind, "web-01")
+        wait_for(lambda: not kube.get(kind, "web-01") and "uninstall gave" in one.logs())
+        assert "uninstall gave uninstall" in one.logs()
+    kube.delete(LEASE, "hosts")
+
+
 def test_chaos_finds_a_damaged_batch_and_a_result_that_is_stored_twice(
     kube, run_operator, tmp_path
 ):

@@ -1,12 +1,16 @@
 """The rules of `ctx.map`, in a Recorder, where its calls run in threads."""
 
 import asyncio
+import dataclasses
+import functools
 import threading
 
 import pytest
+import ray
 from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import BaseModel, Field, Secret, SecretBytes, SecretStr
 
 from rayconcile import ConfigError, MapError, Operator, RayconcileError, Waiting
 from rayconcile.api.maps import batches, checkpoint
@@ -158,15 +162,63 @@ def test_few_entries_start_ahead_of_a_slow_handler():
     assert 3 <= len(started) <= 7
 
 
-def test_a_ray_function_runs_as_a_plain_one():
-    import ray
+def test_a_ray_function_runs_as_a_plain_one_with_its_decorators_and_arguments():
+    @ray.remote(num_gpus=1)
+    @functools.wraps(pow)
+    def train(*numbers):
+        return 100 * sum(numbers)
 
     def handler(obj, ctx):
-        found.extend(ctx.map(ray.remote(num_gpus=1)(lambda value: value + 1), {"a": 1}))
+        found.extend(ctx.map(train, {"a": 1}))
+        found.extend(ctx.map(functools.partial(train, 2), {"b": 1}))
 
     found = []
     Recorder().run(handler, OWNER)
-    assert found == [("a", 2)] and not ray.is_initialized()
+    assert found == [("a", 100), ("b", 300)] and not ray.is_initialized()
+
+
+class Login(BaseModel):
+    text: SecretStr = SecretStr("")
+    key: SecretBytes = SecretBytes(b"")
+    pin: Secret[int] = Secret[int](0)
+    hint: str = Field("", exclude=True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        *((Login(), Login(**{field: "1"})) for field in Login.model_fields),
+        [dataclasses.make_dataclass(name, ["rate"])(0.1) for name in ("Adam", "Sgd")],
+    ],
+)
+def test_a_change_that_json_does_not_show_is_computed_again(old, new):
+    sweep = Sweep(lambda _: 1)
+    for value, calls in ((old, 1), (old, 0), (new, 1)):
+        sweep.run({"web-01": {"within": [value]}})
+        assert len(sweep.called) == calls
+
+
+def test_a_finalizer_and_a_deleted_hook_do_not_get_the_reconcilers_results():
+    def doing(work):
+        def handler(obj, ctx):
+            found.extend(ctx.map(lambda _: work, {"web-01": 1}, checkpoint="hosts"))
+
+        return handler
+
+    main = Operator("hosts").controller("v1/Secret", name="main")(doing("install"))
+    hooks = (
+        main.finalizer(name="example.com/hosts")(doing("uninstall")),
+        main.deleted(doing("forget")),
+    )
+    recorder, found = Recorder(), []
+    for handler in (main, *hooks):
+        recorder.run(handler, OWNER)
+    assert [work for _, work in found] == ["install", "uninstall", "forget"]
+
+
+@ray.remote
+def score(value):
+    return value
 
 
 async def coroutine(value):
@@ -179,6 +231,9 @@ async def coroutine(value):
         (lambda ctx: list(ctx.map(str, [1])), TypeError, "takes a dict, not a list"),
         (lambda ctx: list(ctx.map({1: 1}, str)), TypeError, "takes a dict"),
         (lambda ctx: list(ctx.map(coroutine, {})), TypeError, "not an async def"),
+        (lambda ctx: list(ctx.map(score.remote, {})), TypeError, "leave out"),
+        (lambda ctx: list(ctx.map(functools.partial(score.remote), {})), TypeError, "leave out"),
+        (lambda ctx: list(ctx.map(score.options(), {})), ConfigError, "needs runtime='ray'"),
         (lambda ctx: list(ctx.map(str, {}, max_in_flight=0)), ConfigError, "max_in_flight is 0"),
         (lambda ctx: list(ctx.map(str, {}, checkpoint="a b")), ConfigError, "at most 63"),
         (lambda ctx: list(ctx.map(str, {}, checkpoint=True)), ConfigError, "at most 63"),

@@ -187,20 +187,24 @@ class Session:
 
 
 async def with_own_lease(plan: Plan, client: DryRunClient) -> Plan:
-    """Finalizers belong to the installation, which is known by the namespace of its Lease."""
+    """Finalizers belong to the installation, which is known by the namespace of its Lease.
+
+    The checkpoints of objects with no namespace are there too, but a plan is right without them.
+    """
     settings, home = plan.settings, plan.lease_namespace(client.credentials.namespace)
     by_namespace = settings.namespace_selector is not None
     matters = any(one.finalizers and (one.has_selector or by_namespace) for one in plan.controllers)
-    if not matters or settings.lease_namespace or settings.leader_election != "single":
+    if settings.lease_namespace or settings.leader_election != "single":
         return plan
     advice = "set RAYCONCILE_LEASE_NAMESPACE to the namespace of the installation to plan for"
     try:
         leases = await client.read(_LEASES, {"fieldSelector": f"metadata.name={plan.name}"})
     except ApiError as error:
-        log.warning("the Lease is taken to be in %s, since %s; %s", home, error.message, advice)
+        level = logging.WARNING if matters else logging.DEBUG
+        log.log(level, "the Lease is taken to be in %s, since %s; %s", home, error.message, advice)
         return plan
     homes = sorted(one["metadata"]["namespace"] for one in leases["items"] or ())
-    if not homes or home in homes:
+    if not homes or home in homes or (homes[1:] and not matters):
         return plan
     if homes[1:]:
         raise ConfigError(f"{plan.name} is installed in {' and '.join(homes)}; {advice}")

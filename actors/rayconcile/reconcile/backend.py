@@ -72,7 +72,7 @@ class LiveBackend(Backend):
         self._primary, self._writer, self._subject = primary, writer, subject
         self._client, self._home, self._reads = writer.client, process.home, process.reads
         self._plan, self._spec, self._unserved = process.plan, process.spec, run.unserved
-        self._patched = process.patched
+        self._patched, self._purpose = process.patched, run.purpose
         self._nearby = primary.key.namespace or process.plan.settings.namespace
         self._requests = ChildRequests(
             primary,
@@ -93,8 +93,9 @@ class LiveBackend(Backend):
 
     def owner(self) -> Owner:
         plan, primary = self._plan, self._primary
-        home = next(iter(plan.settings.named_namespaces), plan.lease_namespace("default"))
-        return Owner(primary.obj, primary.key.namespace or home, f"{plan.name}/{self._spec.name}")
+        lease = plan.lease_namespace(self._client.credentials.namespace)
+        namespace = primary.key.namespace or next(iter(plan.settings.named_namespaces), lease)
+        return Owner(primary.obj, namespace, f"{plan.name}/{self._spec.name}", self._purpose)
 
     def check(self) -> None:
         self._writer.ticket.check()

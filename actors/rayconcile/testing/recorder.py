@@ -24,6 +24,7 @@ from rayconcile.model.wire import to_wire
 from rayconcile.observe.logs import RunLog, described
 from rayconcile.reconcile.handlers import Handlers
 from rayconcile.reconcile.primary import timestamp
+from rayconcile.reconcile.run import Purpose
 from rayconcile.testing.memory_store import Address, MemoryStore
 from rayconcile.testing.ready_status import ready_status
 from rayconcile.testing.recorded_work import RecordedWork
@@ -149,7 +150,12 @@ class Recorder(Writes):
         self._managers.add(own)
         managers = Managers(_OPERATOR, own, frozenset(self._managers - {own}), alone=False)
         buffer, controller = Buffer(), last or spec
-        backend = RecordingBackend(self._store, address, self, controller, managers, buffer)
+        finalizes = handler in (one.handler for one in controller.finalizers)
+        departs = handler in controller.deleted
+        purpose: Purpose = "finalize" if finalizes else "depart" if departs else "reconcile"
+        backend = RecordingBackend(
+            self._store, address, self, controller, managers, buffer, purpose
+        )
         log = RunLog(logging.getLogger("rayconcile"), {"controller": spec.name})
         tracker = Tracker(RecordedWork(self.tracked))
         facts = (event, left_selector, attempt, term, self.state, tracker)
@@ -157,7 +163,6 @@ class Recorder(Writes):
         if spec.handler not in self._handlers:
             self._handlers[spec.handler] = Handlers(spec)
         handlers, reconciles = self._handlers[spec.handler], controller is spec
-        finalizes = handler in (one.handler for one in controller.finalizers)
         keeps_ready = controller.ready_condition and (reconciles or finalizes)
         try:
             called = handler if isinstance(handler, Method) else await handlers.reconciler()

@@ -25,6 +25,7 @@ from rayconcile.kube.subresources import not_served, request_for
 from rayconcile.model.resource import KindLike, kind_of, read_as, resource_in
 from rayconcile.reconcile.patches import status_patch
 from rayconcile.reconcile.primary import timestamp
+from rayconcile.reconcile.run import Purpose
 from rayconcile.testing.edits import json_patch, merge_patch
 from rayconcile.testing.memory_store import Address, MemoryStore
 from rayconcile.testing.recorded_children import RecordedChildren
@@ -60,8 +61,10 @@ class RecordingBackend(Backend):
         spec: ControllerSpec,
         managers: Managers,
         buffer: Buffer,
+        purpose: Purpose,
     ) -> None:
         self._store, self._primary, self._writes = store, primary, writes
+        self._purpose = purpose
         self._owner, self._indexes = store.objects[primary], spec.indexes
         cluster = RecordedChildren(store, self._owner["metadata"]["uid"], spec.owns, self._delete)
         self.children = Children(cluster, managers, self._owner, buffer)
@@ -73,7 +76,7 @@ class RecordingBackend(Backend):
 
     def owner(self) -> Owner:
         namespace = self._owner["metadata"].get("namespace") or "default"
-        return Owner(self._owner, namespace, self._controller)
+        return Owner(self._owner, namespace, self._controller, self._purpose)
 
     def check(self) -> None:
         """A recorded run is never cancelled."""

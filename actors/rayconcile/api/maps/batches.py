@@ -5,9 +5,13 @@ from the ids of entries to their results. Its key is the digest of its text, so 
 writing a batch twice changes nothing.
 """
 
+import dataclasses
 import hashlib
 import json
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+from pydantic import BaseModel, Secret, SecretBytes
 
 from rayconcile.errors import ConfigError
 from rayconcile.kube.kinds import Object
@@ -32,13 +36,32 @@ def digest(data: bytes) -> str:
 def entry_id(key: object, value: object) -> str:
     """It changes with the value, so a changed entry has no result yet."""
     try:
-        entry = to_wire([key, value])
+        entry = to_wire([key, value, *_beyond_json([key, value])])
         return digest(json.dumps(entry, sort_keys=True).encode())
     except (TypeError, ValueError) as error:
         raise ConfigError(
             f"the entry {key!r:.100} is not JSON, so a checkpoint cannot tell when it changes "
             f"({error}); give its name or path instead"
         ) from None
+
+
+def _beyond_json(value: object) -> Iterator[object]:
+    """What a function can tell apart in values that have the same JSON."""
+    if isinstance(value, Secret | SecretBytes):
+        yield repr(value.get_secret_value())
+    elif isinstance(value, BaseModel):
+        yield type(value).__qualname__
+        excluded = (name for name, field in type(value).model_fields.items() if field.exclude)
+        yield from (getattr(value, name) for name in excluded)
+        yield from _beyond_json(dict(value))
+    elif dataclasses.is_dataclass(value):
+        yield type(value).__qualname__
+        yield from _beyond_json([getattr(value, one.name) for one in dataclasses.fields(value)])
+    elif isinstance(value, Mapping):
+        yield from _beyond_json([value[key] for key in sorted(value, key=str)])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _beyond_json(item)
 
 
 def result_text(result: object) -> str:

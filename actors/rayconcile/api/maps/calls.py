@@ -1,11 +1,12 @@
 """Where a map's calls run: as tracked Ray tasks, or in threads where there is no Ray."""
 
 import contextvars
+import functools
 import inspect
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from rayconcile.api.tracking import Request, Tracker
 from rayconcile.errors import ConfigError
@@ -26,26 +27,43 @@ class Calls(Protocol):
 
 
 def calls_of(function: Any, tracker: Tracker) -> Calls:
-    if not (callable(function) or hasattr(function, "remote")):
+    inner = function.func if isinstance(function, functools.partial) else function
+    if not (callable(inner) or hasattr(inner, "remote")):
         raise TypeError(f"ctx.map takes a function first, not a {type(function).__name__}")
-    if inspect.iscoroutinefunction(function):
+    if inspect.iscoroutinefunction(inner):
         raise TypeError("ctx.map takes a plain def or a Ray function, not an async def")
-    if (submit := tracker.submitter(function)) is not None:
-        return _Tasks(submit, tracker)
-    if not hasattr(function, "remote"):
-        return _Threads(function)
-    if (plain := inspect.unwrap(function.remote)) is function.remote:
+    if _is_submission(inner):
+        raise TypeError("ctx.map submits the tasks itself; leave out the function's `.remote`")
+    if not hasattr(inner, "remote"):
+        submit = tracker.submitter(function)
+        return _Threads(function) if submit is None else _Tasks(submit, tracker)
+    if (submit := tracker.submitter(inner)) is not None:
+        return _Tasks(_bound_like(function, submit), tracker)
+    if not inspect.isfunction(inner.remote):
         raise ConfigError(
             "without Ray, ctx.map takes a function, with or without @ray.remote; "
             "an actor's method or `.options()` needs runtime='ray'"
         )
-    return _Threads(plain)
+    # One layer only, since the author's own decorators are below it.
+    return _Threads(_bound_like(function, cast(Any, inner.remote).__wrapped__))
 
 
 def name_of(function: Any) -> str:
-    inner = inspect.unwrap(getattr(function, "remote", getattr(function, "func", function)))
-    name: str = getattr(inner, "__name__", "remote")
+    function = getattr(function, "func", function)
+    name: str = getattr(getattr(function, "remote", function), "__name__", "remote")
     return "map" if name == "remote" else name
+
+
+def _is_submission(function: Any) -> bool:
+    """Ray gives `train.remote` the name and the module of `train`, but not its globals."""
+    home = getattr(function, "__globals__", {}).get("__name__")
+    return home in ("ray.remote_function", "ray.actor")
+
+
+def _bound_like(partial: Any, function: Callable[..., Any]) -> Callable[[Any], Any]:
+    if not isinstance(partial, functools.partial):
+        return function
+    return functools.partial(function, *partial.args, **partial.keywords)
 
 
 class _Tasks:

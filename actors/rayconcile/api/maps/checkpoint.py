@@ -40,6 +40,8 @@ class Owner(NamedTuple):
     namespace: str
     """Its own, or the operator's if it has none."""
     controller: str
+    purpose: str
+    """A finalizer must not take the reconciler's results for its own, whatever their names."""
 
 
 class Checkpoint:
@@ -57,7 +59,9 @@ class Checkpoint:
         self._labels = {
             batches.NAME_LABEL: name,
             batches.OWNER_LABEL: owner.obj["metadata"]["uid"],
-            batches.CONTROLLER_LABEL: batches.digest(owner.controller.encode()),
+            batches.CONTROLLER_LABEL: batches.digest(
+                f"{owner.controller} {owner.purpose}".encode()
+            ),
         }
         self._sizes: dict[str, int] = {}
         """Of each ConfigMap."""
