@@ -94,11 +94,11 @@ def test_a_checkpoint_causes_no_run_is_not_pruned_and_goes_with_its_owner(
 def test_a_plan_reads_the_reconcilers_checkpoint_and_a_finalizer_does_not(
     runtime, control_plane, kube, ray_cluster
 ):
-    file, kind = OPERATOR.with_name("hosts.py"), "rbac.authorization.k8s.io/v1/ClusterRole"
+    file, kind = OPERATOR.with_name("hosts.py"), "node.k8s.io/v1/RuntimeClass"
     options = {"runtime": runtime, "ray": ray_cluster if runtime == "ray" else None}
     with Replica(file, control_plane.kubeconfig, lease_namespace=kube.namespace, **options) as one:
-        head = {"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole"}
-        kube.create({**head, "metadata": {"name": "web-01", "labels": {"hosts": "yes"}}})
+        head = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "runc"}
+        kube.create({**head, "metadata": {"name": "web-01"}})
         wait_for(lambda: "install gave install" in one.logs(), 60)
         assert len(kube.list("v1/ConfigMap", label_selector=batches.OWNER_LABEL)) == 1
 

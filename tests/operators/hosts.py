@@ -20,7 +20,7 @@ def run(verb, ctx):
     ctx.log.info("%s gave %s", verb, done)
 
 
-@operator.controller("rbac.authorization.k8s.io/v1/ClusterRole", label_selector="hosts")
+@operator.controller("node.k8s.io/v1/RuntimeClass")
 def install(obj, ctx):
     run("install", ctx)
 

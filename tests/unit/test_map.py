@@ -187,7 +187,7 @@ class Login(BaseModel):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        *((Login(), Login(**{field: "1"})) for field in Login.model_fields),
+        *([Login(**{field: text}) for text in "12"] for field in Login.model_fields),
         [dataclasses.make_dataclass(name, ["rate"])(0.1) for name in ("Adam", "Sgd")],
     ],
 )
