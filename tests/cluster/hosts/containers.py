@@ -103,14 +103,16 @@ class Image:
         setup, root = [f"hostname {hostname}"], shlex.quote(str(self.root))
         if read_only:
             setup.append(f"mount -o bind,ro {root} {root}")
-        for folder in self.shared:
-            self.path(folder).mkdir(parents=True, exist_ok=True)
-            setup.append(shlex.join(["mount", "-o", "bind,ro", folder, str(self.path(folder))]))
         for folder, how in (("dev", "--bind /dev"), ("proc", "-t proc proc")):
             self.path(folder).mkdir(exist_ok=True)
             setup.append(f"mount {how} {shlex.quote(str(self.path(folder)))}")
         for folder in ("/dev/shm", *scratch):
             setup.append(f"mount -t tmpfs tmpfs {shlex.quote(str(self.path(folder)))}")
+        # Last, since the checkout may be below a scratch folder, such as /tmp.
+        for folder in self.shared:
+            self.path(folder).mkdir(parents=True, exist_ok=True)
+            setup.append(shlex.join(["mkdir", "-p", str(self.path(folder))]))
+            setup.append(shlex.join(["mount", "-o", "bind,ro", folder, str(self.path(folder))]))
         script = " && ".join([*setup, 'exec "$@"'])
         enter = ["chroot", f"--userspec={self.user}", self.root, "env", "-C", self.workdir]
         return [*PRIVATE, "sh", "-c", script, "sh", *enter, *command]
