@@ -52,7 +52,8 @@ def chore(chore, ctx):
     if "hang" in spec and is_first(f"hung-{spec['hang'].format(ctx=ctx)}", chore.name):
         return hang(chore, ctx)
     if spec.get("read"):
-        ctx.get(Chore, chore.name)
+        # Through the loop, but not the server: runs that a stalled server holds go on together.
+        ctx.cache.get(Chore, chore.name)
     if "compute" in spec:
         ctx.set_status(crowd=compute(spec["compute"]))
     if "meet" in spec:
