@@ -1,11 +1,15 @@
 """Settings for the whole suite. The fixtures come from the plugin that users get too."""
 
+import ast
 import asyncio
 import fcntl
 import functools
+import gc
 import os
 import shutil
 import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -28,6 +32,44 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("repeatable")
+
+
+def parse_with_no_collection(*arguments, parse=ast.parse, **options):
+    """Before Python 3.11.8, a parse fails if a finalizer or a thread starts another within it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        return parse(*arguments, **options)
+    finally:
+        if was_on:
+            gc.enable()
+
+
+if sys.version_info < (3, 11, 8):
+    ast.parse = parse_with_no_collection
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "alone: no other test runs meanwhile, since it needs a core")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    if not hasattr(item.config, "workerinput"):
+        return (yield)
+    stem = Path(tempfile.gettempdir(), f"rayconcile-{item.config.workerinput['testrunuid']}")
+    with open(f"{stem}.running", "w") as running:
+        # Held while waiting, so that other tests cannot keep overtaking.
+        with open(f"{stem}.next", "w") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            fcntl.flock(
+                running, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH
+            )
+        try:
+            return (yield)
+        finally:
+            # A process that the test forked would keep the lock.
+            fcntl.flock(running, fcntl.LOCK_UN)
 
 
 @pytest.fixture(scope="session")

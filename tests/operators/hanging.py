@@ -52,8 +52,7 @@ def chore(chore, ctx):
     if "hang" in spec and is_first(f"hung-{spec['hang'].format(ctx=ctx)}", chore.name):
         return hang(chore, ctx)
     if spec.get("read"):
-        # Through the loop, but not the server: runs that a stalled server holds go on together.
-        ctx.cache.get(Chore, chore.name)
+        ctx.get(Chore, chore.name)
     if "compute" in spec:
         ctx.set_status(crowd=compute(spec["compute"]))
     if "meet" in spec:

@@ -140,6 +140,7 @@ def test_an_inline_run_that_swallows_its_cancellation_holds_up_only_its_object(
     assert wait_for(lambda: statuses(kube)["stuck"]) == {"deaf": False}
 
 
+@pytest.mark.alone
 def test_few_handlers_compute_at_once_and_those_that_wait_all_overlap(
     kube, start_inline, add, tmp_path
 ):
